@@ -1,0 +1,29 @@
+"""Locum trains a model that needs only the scans a clinic has, and tests whether its teacher helped."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from locum.errors import InputError
+
+if TYPE_CHECKING:
+    from locum.images.reading import read
+    from locum.model.saved import load_model
+    from locum.study.evaluation import evaluate
+    from locum.study.run import train
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "evaluate", "load_model", "read", "train"]
+
+# Imported on first use, so that `locum --help` does not wait for PyTorch.
+_HOMES = {
+    "read": "locum.images.reading",
+    "load_model": "locum.model.saved",
+    "evaluate": "locum.study.evaluation",
+    "train": "locum.study.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'locum' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

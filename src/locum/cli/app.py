@@ -1,0 +1,112 @@
+"""The `locum` command. Each subcommand imports what it needs, so that help comes at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from locum import __version__
+from locum.cli.console import print_findings, print_run, showing_progress
+from locum.errors import InputError
+
+MOST_PROBLEMS_SHOWN = 100
+
+app = typer.Typer(
+    help=f"Locum {__version__} trains a model that needs only the scans a clinic has, and tests whether its teacher"
+    " helped. For research only. Start with: locum demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+train = typer.Typer(help="Train a model, and test whether its teacher helped.", no_args_is_help=True)
+app.add_typer(train, name="train")
+
+ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder, such as RUN/model.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the results.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
+
+
+@app.command()
+def demo(
+    task: Annotated[str, typer.Argument(help="The task to show.")] = "classify",
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. Default: locum-demo.")] = None,
+) -> None:
+    """Run a whole study on synthetic phantoms, with no network."""
+    with showing_progress() as progress:
+        from locum.study.demo import run_demo
+
+        run, new_cases = run_demo(task, out, progress)
+    print_run(run, new_cases, run.folder.parent / "predictions")
+
+
+@app.command()
+def predict(
+    model: ModelFolder,
+    out: Out,
+    table: Annotated[Path | None, typer.Argument(metavar="TABLE", help="The cases. It needs no labels.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN=FILE", help="One case, in place of a table. Once a column.")
+    ] = None,
+    saliency: Annotated[bool, typer.Option("--saliency", help="Also write a map of where the model looked.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Predict new cases with a saved model."""
+    scans = dict(each.split("=", 1) for each in image or [] if "=" in each)
+    if bool(table) == bool(image) or len(scans) != len(image or []):
+        raise InputError("Give either a table, or --image COLUMN=FILE once for each column that the model reads.")
+    with showing_progress() as progress:
+        from locum.model.saved import load_model
+
+        results = load_model(model, device).predict(table or scans, out, saliency=saliency, progress=progress)
+    failures = [result["status"] for result in results if result["status"] != "ok"]
+    print(f"Predicted {len(results) - len(failures)} of {len(results)} cases: {out / 'predictions.csv'}")
+    if failures:
+        raise InputError(*failures)
+
+
+@app.command()
+def evaluate(
+    model: ModelFolder,
+    table: Annotated[Path, typer.Argument(metavar="TABLE", help="Labelled cases that the model has not seen.")],
+    out: Out,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The labels, if not named as in training.")
+    ] = None,
+    subgroups: Annotated[str, typer.Option(metavar="COLUMNS", help="Break the results down by these columns.")] = "",
+    allow_seen: Annotated[bool, typer.Option("--allow-seen", help="Score scans that it was trained on, too.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Score a saved model on an outside table."""
+    with showing_progress() as progress:
+        from locum.study import evaluation
+
+        findings = evaluation.evaluate(
+            model, table, out, label=label, subgroups=subgroups, allow_seen=allow_seen, device=device, progress=progress
+        )
+    print_findings(findings)
+    print(f"\nReport: {out / 'report.html'}")
+
+
+@app.command()
+def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run or an evaluation.")]) -> None:
+    """Write report.html again from metrics.json."""
+    from locum.report.pages import write_report
+
+    print(f"Report: {write_report(run)}")
+
+
+def main() -> None:
+    if "train" in sys.argv:  # Building every task's options would double the time that other help takes.
+        from locum.cli.train import add_commands
+
+        add_commands(train)
+    try:
+        app(prog_name="locum")
+    except InputError as error:
+        count = len(error.problems)
+        lines = [f"{count} problems:"] if count > 1 else []
+        lines += [f"{'  - ' if count > 1 else 'Error: '}{problem}" for problem in error.problems[:MOST_PROBLEMS_SHOWN]]
+        lines += [f"  and {count - MOST_PROBLEMS_SHOWN} more."] if count > MOST_PROBLEMS_SHOWN else []
+        print(*lines, sep="\n", file=sys.stderr)
+        sys.exit(2)

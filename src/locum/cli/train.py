@@ -1,0 +1,58 @@
+"""`locum train TASK`: a command for each task, with an option for each of its settings."""
+
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import typer
+from pydantic.fields import FieldInfo
+
+from locum.cli.console import print_run, showing_progress
+from locum.tasks import TASKS, find_task
+from locum.tasks.settings import flag
+
+
+def add_commands(group: typer.Typer) -> None:
+    for task in TASKS:
+        group.command(task, help=find_task(task).summary)(_command(task))
+
+
+def _command(task: str) -> Callable[..., None]:
+    settings_class = find_task(task).settings
+
+    def command(config: Path | None, **given: Any) -> None:
+        started = monotonic()
+        settings = settings_class.gather(given, config)
+        with showing_progress() as progress:
+            from locum.study.run import run_study
+
+            run = run_study(task, settings, progress, started)
+        print_run(run, Path("new-cases.csv"), Path("predictions"))
+
+    config = typer.Option(None, metavar="FILE", help="Settings from a TOML file.", rich_help_panel="Study")
+    parameters = [_parameter(name, field) for name, field in settings_class.model_fields.items()]
+    parameters.append(Parameter("config", Parameter.KEYWORD_ONLY, default=config, annotation=Path | None))
+    command.__dict__["__signature__"] = Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def _parameter(name: str, field: FieldInfo) -> Parameter:
+    """Options arrive as text, or None, and the settings class checks them: a file's values get the same checks."""
+    is_switch = field.annotation in (bool, bool | None)
+    if name == "table":
+        declared = typer.Argument(None, metavar="TABLE", help=field.description, show_default=False)
+    else:
+        assert isinstance(field.json_schema_extra, dict)
+        default = " Required." if field.is_required() else f" Default: {field.default}." if field.default else ""
+        declared = typer.Option(
+            None,
+            f"{flag(name)}/{flag(f'no_{name}')}" if field.annotation == bool | None else flag(name),
+            metavar=field.title or None,
+            help=f"{field.description}{default}",
+            show_default=False,
+            rich_help_panel=str(field.json_schema_extra["group"]),
+        )
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=(bool if is_switch else str) | None)

@@ -1,0 +1,1 @@
+"""The table of cases, its patients and folds, and the cache of prepared scans."""

@@ -1,0 +1,48 @@
+"""Writes results under names and in cells that came from the user."""
+
+import csv
+import json
+import re
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from locum.errors import InputError
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in use, and Locum overwrites nothing. Choose another --out, or remove it.")
+
+
+def create(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be created ({error.strerror}). Choose another --out.") from error
+
+
+def file_stem(case: str) -> str:
+    """A safe file name that no other case shares, even where letter case does not count."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", case):
+        return case
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "_", case).strip("_-")[:60] or "case"
+    return f"{readable}.{sha256(case.encode()).hexdigest()[:10]}"
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_inert, columns))
+        writer.writerows([_inert(row.get(column, "")) for column in columns] for row in rows)
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+    is_formula = isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) and not re.fullmatch(r"-\d+", value)
+    return f"'{value}" if is_formula else value

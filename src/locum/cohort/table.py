@@ -1,0 +1,151 @@
+"""Reads the user's table of cases. Every cell stays text, so that `007` and `NA` are ids like any other."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from locum.errors import InputError, Problems, listed, suggestion
+
+SEPARATORS = ",;\t|"
+Line = tuple[int, list[str]]
+
+
+def folded(text: str) -> str:
+    """The form in which names are compared: letter case, spacing and Unicode composition don't count."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def folded_value(text: str) -> str:
+    """As `folded`, and the `1.0` that a spreadsheet makes of `1` is `1`."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(text))
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    table: Path
+    number: int | None  # As an editor or spreadsheet shows it. None for scans named without a table.
+    cells: Mapping[str, str]
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells.get(folded(column), "")
+
+    @property
+    def case(self) -> str:
+        return self["case"]
+
+    @property
+    def patient(self) -> str:
+        return self["patient"] or self.case
+
+    def path(self, column: str) -> Path:
+        return self.table.parent / self[column].replace("\\", "/")
+
+    def place(self, column: str | None = None) -> str:
+        row = f"{self.table}, row {self.number} (case {self.case})" if self.number else f"case {self.case}"
+        return f"{row}, column '{column}'" if column else row
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: list[str]
+    rows: list[Row]
+
+    def has(self, column: str) -> bool:
+        return folded(column) in self.columns
+
+    def missing(self, columns: Iterable[str]) -> list[str]:
+        """A problem for each of these columns that the table lacks."""
+        return [
+            f"{self.path} has no column '{column}'. {suggestion(folded(column), self.columns)}"
+            for column in columns
+            if not self.has(column)
+        ]
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    row: Row
+    table: str  # What the report calls the table, since it may not give its path.
+    reason: str
+
+
+def with_cells(rows: Iterable[Row], columns: Sequence[str], table: str) -> tuple[list[Row], list[LeftOut]]:
+    """The rows that have something in all of these columns, and the others."""
+    complete, lacking = [], []
+    for row in rows:
+        if empty := [column for column in columns if not row[column]]:
+            lacking.append(LeftOut(row, table, f"nothing in column '{empty[0]}'"))
+        else:
+            complete.append(row)
+    return complete, lacking
+
+
+def row_of_scans(paths: Mapping[str, str | Path]) -> Row:
+    """One case without a table, named after its first file."""
+    cells = {folded(column): str(path) for column, path in paths.items()}
+    first = Path(next(iter(cells.values())).removesuffix(".gz"))
+    return Row(Path(), None, {"case": first.stem} | cells)
+
+
+def read_table(path: Path, problems: Problems) -> Table:
+    """Reads CSV, TSV or XLSX. Raises if there is no table to be had; faults of single rows go to `problems`."""
+    if not path.is_file():
+        raise InputError(f"The table {path} does not exist, or is a folder. Name a CSV, TSV or XLSX file.")
+    readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _splittings(path)
+    candidates = [lines for lines in map(_from_header, readings) if lines]
+    if not candidates:
+        raise InputError(f"{path} has no header with a column 'case'. Add one, with a name for each row.")
+    if path.suffix.lower() == ".xlsx" and len(candidates) > 1:
+        raise InputError(f"{path} has several sheets with a column 'case'. Save the one to use as its own file.")
+    (_, header), *body = max(candidates, key=lambda lines: len(lines[0][1]))
+    names = [folded(name) for name in header]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{path} has more than one column named {listed(twice)}. Rename or remove one.")
+    if not body:
+        raise InputError(f"{path} has a header but no cases.")
+
+    rows: dict[str, Row] = {}
+    for number, cells in body:
+        row = Row(path, number, dict(zip(names, cells, strict=False)))
+        if any(cells[len(names) :]):
+            problems.add(f"{row.place()} has more cells than the header. Put quotes around cells with a separator.")
+        elif not row.case:
+            problems.add(f"{path}, row {number} has no name in column 'case'. Name it, or remove the row.")
+        elif row.case in rows:
+            problems.add(f"{row.place()} has the same name as row {rows[row.case].number}. Give each its own.")
+        else:
+            rows[row.case] = row
+    return Table(path, [name for name in names if name], list(rows.values()))
+
+
+def _from_header(lines: list[list[str]]) -> list[Line]:
+    """The numbered lines from the header on, without blank ones. Whatever stands above the header is a title."""
+    stripped = [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(lines, 1)]
+    filled = [line for line in stripped if any(line[1])]
+    start = next((index for index, (_, cells) in enumerate(filled) if "case" in map(folded, cells)), len(filled))
+    return filled[start:]
+
+
+def _splittings(path: Path) -> list[list[list[str]]]:
+    """The text split by each separator in turn: the right one reveals the header."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return [list(csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)) for mark in SEPARATORS]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not UTF-8 text ({error}). Save it as 'CSV UTF-8' or as XLSX.") from error
+
+
+def _sheets(path: Path) -> list[list[list[str]]]:
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(path, data_only=True)
+    except Exception as error:  # A damaged workbook fails in zipfile, the XML parser or openpyxl.
+        raise InputError(f"{path} cannot be opened as a workbook ({error}). Save it again as XLSX.") from error
+    return [[["" if cell is None else str(cell) for cell in cells] for cells in sheet.values] for sheet in book]

@@ -1,0 +1,49 @@
+"""Metrics of a yes-or-no question.
+
+Each takes `weights` of resamples × cases and gives a value per resample, so that a whole bootstrap is one call.
+A resample that lacks a class gives NaN.
+"""
+
+import numpy as np
+
+
+def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    return numerator / np.where(denominator > 0, denominator, np.nan)
+
+
+def weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return ratio(weights @ values, weights.sum(axis=1))
+
+
+def auc(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The chance that a positive outscores a negative; a tie counts half."""
+    positives, negatives = _weight_by_score(truth, score, weights)
+    above = positives.cumsum(axis=1) - positives / 2
+    return ratio((above * negatives).sum(axis=1), positives.sum(axis=1) * negatives.sum(axis=1))
+
+
+def average_precision(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    positives, negatives = _weight_by_score(truth, score, weights)
+    precision = np.nan_to_num(ratio(positives.cumsum(axis=1), (positives + negatives).cumsum(axis=1)))
+    return ratio((precision * positives).sum(axis=1), positives.sum(axis=1))
+
+
+def _weight_by_score(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weight of positives and of negatives at each distinct score, highest first."""
+    order = np.argsort(-score, kind="stable")
+    starts = np.flatnonzero(np.r_[True, np.diff(score[order]) != 0])
+    ordered = weights[:, order]
+    positives = np.add.reduceat(ordered * truth[order], starts, axis=1)
+    return positives, np.add.reduceat(ordered, starts, axis=1) - positives
+
+
+def youden_threshold(truth: np.ndarray, score: np.ndarray) -> float:
+    """The cut with the highest sensitivity plus specificity, midway between the scores on either side of it."""
+    levels = np.unique(score)[::-1]
+    if len(levels) == 1:
+        return float(levels[0])
+    positives, negatives = (weight[0].cumsum() for weight in _weight_by_score(truth, score, np.ones((1, len(score)))))
+    youden = (positives / positives[-1] - negatives / negatives[-1])[:-1]
+    best = np.flatnonzero(np.isclose(youden, youden.max()))
+    cut = best[len(best) // 2]
+    return float((levels[cut] + levels[cut + 1]) / 2)

@@ -1,0 +1,104 @@
+"""Any metric's value and interval for one arm, and for the difference between two."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from locum.evidence.significance import bootstrap_p, corrected_standard_error, corrected_t_p
+
+ALPHA = 0.05
+POWER = 0.8
+RESAMPLES = 2000
+
+Results = Mapping[str, np.ndarray]  # Named columns, with a value for each case.
+Metrics = Callable[[Results, np.ndarray], Mapping[str, np.ndarray]]  # Given weights of resamples × cases.
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One arm's results on patients it never saw, once for each repeat of the cross-validation."""
+
+    patients: np.ndarray
+    repeats: list[Results]
+    folds: list[np.ndarray]
+
+    def take(self, index: np.ndarray) -> "Outcomes":
+        repeats: list[Results] = [{name: values[index] for name, values in each.items()} for each in self.repeats]
+        return Outcomes(self.patients[index], repeats, [fold[index] for fold in self.folds])
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A metric over all cases, over each bootstrap resample of patients, and over each fold."""
+
+    value: float
+    resampled: np.ndarray
+    by_fold: np.ndarray
+
+    def __sub__(self, other: "Samples") -> "Samples":
+        return Samples(self.value - other.value, self.resampled - other.resampled, self.by_fold - other.by_fold)
+
+    def figures(self) -> Figures:
+        """None stands for what the cases can't show, such as an AUC within one class."""
+        resampled, by_fold = _finite(self.resampled), _finite(self.by_fold)
+        if not np.isfinite(self.value) or not resampled.size:
+            return {"value": None, "low": None, "high": None}
+        low, high = np.quantile(resampled, [ALPHA / 2, 1 - ALPHA / 2])
+        figures = {"value": self.value, "low": float(low), "high": float(high)}
+        if len(by_fold) > 1:
+            figures |= {"fold_mean": float(by_fold.mean()), "fold_sd": float(by_fold.std(ddof=1))}
+        return figures
+
+
+def sample(outcomes: Outcomes, metrics: Metrics) -> dict[str, Samples]:
+    """Resamples depend only on the patients, so two arms on the same cases are paired."""
+    people, person = np.unique(outcomes.patients, return_inverse=True)
+    draws = np.random.default_rng(0).multinomial(len(people), np.full(len(people), 1 / len(people)), RESAMPLES)
+    weights = np.vstack([np.ones(len(person)), draws[:, person]])
+    pooled = [metrics(results, weights) for results in outcomes.repeats]
+    per_fold = [
+        metrics(results, (fold == np.unique(fold)[:, None]).astype(float))
+        for results, fold in zip(outcomes.repeats, outcomes.folds, strict=True)
+    ]
+    samples = {}
+    for name in pooled[0]:
+        mean = np.mean([repeat[name] for repeat in pooled], axis=0)
+        samples[name] = Samples(float(mean[0]), mean[1:], np.concatenate([repeat[name] for repeat in per_fold]))
+    return samples
+
+
+def estimate(outcomes: Outcomes, metrics: Metrics) -> dict[str, Figures]:
+    return {name: samples.figures() for name, samples in sample(outcomes, metrics).items()}
+
+
+def compare(first: Outcomes, second: Outcomes, metrics: Metrics, folds: int) -> dict[str, Figures]:
+    """First minus second, on the same cases. `p` is the larger of the two tests' values, so both must agree."""
+    ours, theirs = sample(first, metrics), sample(second, metrics)
+    return {name: _tested(ours[name] - theirs[name], folds) for name in ours}
+
+
+def _tested(difference: Samples, folds: int) -> Figures:
+    resampled, by_fold = _finite(difference.resampled), _finite(difference.by_fold)
+    if not np.isfinite(difference.value) or len(by_fold) < 2:
+        return difference.figures() | {"p": 1.0}
+    p_bootstrap, p_folds = bootstrap_p(resampled), corrected_t_p(by_fold, folds)
+    same_direction = difference.value * by_fold.mean() > 0
+    levels = [1 - ALPHA / 2, POWER]
+    detectable = max(
+        stats.norm.ppf(levels).sum() * resampled.std(),
+        stats.t.ppf(levels, len(by_fold) - 1).sum() * corrected_standard_error(by_fold, folds),
+    )
+    return difference.figures() | {
+        "p": max(p_bootstrap, p_folds) if same_direction else 1.0,
+        "p_bootstrap": p_bootstrap,
+        "p_folds": p_folds,
+        "detectable": float(detectable),
+    }
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return values[np.isfinite(values)]

@@ -1,0 +1,48 @@
+"""Whether the teacher helped, in plain words."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from locum.evidence.estimates import ALPHA, POWER, Figures
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["helped", "hurt", "no difference shown", "not tested"]
+    headline: str
+    explanation: str
+
+
+def direction(difference: Figures | None) -> int:
+    """1 for a significant gain, -1 for a significant loss, otherwise 0."""
+    if difference is None or difference["p"] >= ALPHA:
+        return 0
+    return 1 if difference["value"] > 0 else -1
+
+
+def judge(metric: str, over_baseline: Figures, over_control: Figures | None) -> Verdict:
+    """Takes the student's lead over the baseline and, if one was trained, over the control."""
+    measured = f"The student's {metric} differs from the baseline's by {_described(over_baseline)}."
+    if over_control:
+        measured += f" It differs from the control's by {_described(over_control)}."
+    if over_baseline.get("detectable"):
+        measured += (
+            f" The smallest gain that a cohort of this size could reliably show is about"
+            f" {over_baseline['detectable']:.3f} ({POWER:.0%} power)."
+        )
+    if direction(over_baseline) < 0:
+        return Verdict("hurt", "The teacher hurt", measured)
+    if direction(over_baseline) == 0:
+        if not over_baseline["low"] <= 0 <= over_baseline["high"]:
+            measured += " The interval leaves out zero, but the difference does not hold up across folds."
+        return Verdict("no difference shown", "No difference shown", measured)
+    if direction(over_control) > 0:
+        return Verdict("helped", "The teacher helped", measured)
+    doubt = "not the control, which has no teacher" if over_control else "no control was trained"
+    measured += f" The student beat the baseline, but {doubt}, so the gain cannot be credited to the teacher."
+    return Verdict("no difference shown", "No difference shown that is due to the teacher", measured)
+
+
+def _described(difference: Figures) -> str:
+    p = "p < 0.001" if difference["p"] < 0.001 else f"p = {difference['p']:.3f}"
+    return f"{difference['value']:+.3f} (95% interval {difference['low']:+.3f} to {difference['high']:+.3f}, {p})"

@@ -1,0 +1,96 @@
+"""Regions of a scan in world space, and resampling onto them."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
+from nibabel.orientations import io_orientation
+from scipy import ndimage
+
+from locum.errors import InputError
+from locum.images.scan import Scan
+
+THICK_SLICE_RATIO = 1.5
+MASK_MARGIN = 1.2  # What borders an organ often matters too.
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A box whose axes run across slices (or frames), down rows and along columns. Lengths are in mm or pixels."""
+
+    directions: np.ndarray  # A unit vector in each column.
+    centre: np.ndarray
+    extent: np.ndarray
+    voxel: np.ndarray  # The scan's own spacing along each axis.
+
+    def with_box(self, sides_ras: tuple[float, ...]) -> "Region":
+        """The same centre, with these sides from left to right, back to front and foot to head."""
+        nearest = io_orientation(from_matvec(self.directions))[:, 0].astype(int)
+        return replace(self, extent=np.asarray(sides_ras, float)[nearest])
+
+    def around(self, mask: Scan) -> "Region":
+        """The box around a mask, which may be on another grid. A 2D mask holds for every frame of a clip."""
+        found = ndimage.find_objects((mask.channels > 0).any(axis=0).astype(np.uint8))
+        if not found:
+            raise InputError("the mask is empty. Draw the region, or empty this cell to leave the case out.")
+        edges = [(axis.start - 0.5, axis.stop - 0.5) for axis in found[0]]
+        corners = np.linalg.solve(self.directions, apply_affine(mask.affine, list(product(*edges))).T)
+        centre = self.directions @ corners.mean(axis=1)
+        extent = np.ptp(corners, axis=1) * MASK_MARGIN
+        if mask.kind != "volume":
+            centre[0], extent[0] = self.centre[0], self.extent[0]
+        return replace(self, centre=centre, extent=extent)
+
+    def grid(self, shape: tuple[int, ...], finest: float = 0.0) -> np.ndarray:
+        """The affine of a grid that covers the region, with square pixels of at least `finest` a side."""
+        pixel = max(finest, *(self.extent[1:] / shape[1:]))
+        steps = self.directions * [self.extent[0] / shape[0], pixel, pixel]
+        return from_matvec(steps, self.centre - steps @ ((np.array(shape) - 1) / 2))
+
+
+def whole(scan: Scan) -> Region:
+    """All of a scan. A volume gives the same region however it is stored: flipped or with its axes permuted."""
+    voxel = voxel_sizes(scan.affine)
+    directions = scan.affine[:3, :3] / voxel
+    order = [0, 1, 2]
+    if scan.kind == "volume":
+        nearest, sign = io_orientation(scan.affine).T
+        order = list(np.argsort(-nearest))  # Axial slices, unless the scan was acquired in another plane.
+        thickest = max(order, key=lambda axis: (scan.shape[axis] == 1, round(voxel[axis], 3)))
+        if scan.shape[thickest] == 1 or voxel[thickest] > THICK_SLICE_RATIO * np.median(voxel):
+            order.sort(key=lambda axis: axis != thickest)
+        directions = -directions * sign  # As radiologists show it: head or front at the top, right on the left.
+    centre = apply_affine(scan.affine, (np.array(scan.shape) - 1) / 2)
+    return Region(directions[:, order], centre, (voxel * scan.shape)[order], voxel[order])
+
+
+def contains(scan: Scan, point: np.ndarray) -> bool:
+    index = apply_affine(np.linalg.inv(scan.affine), point)
+    return bool(((index >= -0.5) & (index <= np.array(scan.shape) - 0.5)).all())
+
+
+def resample(scan: Scan, grid: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The scan on a grid, as channels × `shape`, with NaN wherever the grid leaves the scan."""
+    to_index = np.linalg.inv(scan.affine) @ grid
+    # Blur before shrinking, or fine texture aliases. Frames are picked whole, since blending them smears motion.
+    sigma = np.maximum(np.linalg.norm(to_index[:3, :3], axis=1) - 1, 0) / 2
+    source = scan.channels
+    if scan.kind == "clip":
+        frames = np.rint(to_index[0, 0] * np.arange(shape[0]) + to_index[0, 3]).astype(int)
+        source = source[:, frames.clip(0, scan.shape[0] - 1)]
+        sigma[0], to_index[0] = 0, (1, 0, 0, 0)
+    channels = [
+        ndimage.affine_transform(
+            ndimage.gaussian_filter(channel.astype(np.float32), sigma.round(3), mode="nearest"),
+            to_index,
+            output_shape=shape,
+            order=1,
+            mode="nearest",
+        )
+        for channel in source
+    ]
+    inside = ndimage.affine_transform(
+        np.ones(source.shape[1:], np.uint8), to_index, output_shape=shape, order=0, mode="grid-constant"
+    )
+    return np.where(inside, np.stack(channels), np.nan)

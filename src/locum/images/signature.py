@@ -1,0 +1,35 @@
+"""Recognises a scan by its pixels."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+
+import cv2
+import numpy as np
+from nibabel.orientations import apply_orientation, io_orientation
+from scipy import ndimage
+
+from locum.images.scan import Scan
+
+SKETCH_SIDE = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    digest: str  # Equal for equal pixels, whatever the file's name, format, number type or axis order.
+    sketch: np.ndarray  # A unit vector of coarse detail, nearly equal after rescaling or compressing again.
+
+
+def signature(scan: Scan) -> Signature:
+    if scan.kind == "volume":
+        pixels = apply_orientation(scan.array, io_orientation(scan.affine)).T[None]
+    else:
+        pixels = scan.channels
+    pixels = np.ascontiguousarray(pixels, np.float32)
+    digest = sha256(str(pixels.shape).encode())
+    digest.update(pixels.data)
+
+    grey = pixels.mean(axis=0)
+    flattened = grey.mean(axis=int(np.argmin(grey.shape)) if scan.kind == "volume" else 0)
+    small = cv2.resize(flattened, (SKETCH_SIDE, SKETCH_SIDE), interpolation=cv2.INTER_AREA)
+    detail = (small - ndimage.gaussian_filter(small, 1)).ravel()  # Every head has the same outline; detail differs.
+    return Signature(digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12))

@@ -1,0 +1,107 @@
+"""Loads a model folder, and predicts with it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from pydantic import ValidationError
+from safetensors import SafetensorError
+
+from locum.cohort.output import create, file_stem, require_unused, write_csv
+from locum.cohort.table import Row, folded, read_table, row_of_scans
+from locum.errors import InputError, Problems, listed
+from locum.model.manifest import MANIFEST, MODEL_FORMAT, Manifest, network_file, read_versioned
+from locum.progress import Progress
+from locum.tasks import find_task
+from locum.tasks.contract import Json, Network, Predictor, Task
+
+Location = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Model:
+    manifest: Manifest
+    predictor: Predictor
+    networks: Sequence[Network]
+
+    def predict(
+        self,
+        cases: Location | Mapping[str, Location],
+        out: Location | None = None,
+        *,
+        saliency: bool = False,
+        progress: Progress | None = None,
+    ) -> list[Json]:
+        """Predicts a table, or one case given as {column: file}, and gives the rows of predictions.csv.
+
+        With `out`, that file and any maps are written there. A case that fails has the reason as its `status`.
+        """
+        progress = progress or Progress()
+        folder = None if out is None else Path(out)
+        if saliency and folder is None:
+            raise InputError("Saliency maps are files, so they need `out`.")
+        rows = self._rows(cases)
+        if folder:
+            require_unused(folder)
+            create(folder)
+        progress.begin("Predicting", len(rows))
+        results = []
+        for row in rows:
+            results.append(self._predict_row(row, folder, saliency))
+            progress.advance()
+        if folder:
+            columns = ["case", "status", "warning", *self.predictor.writes, *(["saliency"] if saliency else [])]
+            write_csv(folder / "predictions.csv", results, columns)
+        return results
+
+    def _rows(self, cases: Location | Mapping[str, Location]) -> list[Row]:
+        if isinstance(cases, Mapping):
+            if set(map(folded, cases)) != set(map(folded, self.predictor.reads)):
+                raise InputError(f"This model reads {listed(self.predictor.reads)}, but was given {listed(cases)}.")
+            return [row_of_scans({column: Path(path) for column, path in cases.items()})]
+        problems = Problems()
+        table = read_table(Path(cases), problems)
+        problems.add(*table.missing(self.predictor.reads))
+        problems.raise_any()
+        return table.rows
+
+    def _predict_row(self, row: Row, folder: Path | None, saliency: bool) -> Json:
+        result = {"case": row.case, "status": "ok", "warning": ""}
+        if empty := [column for column in self.predictor.reads if not row[column]]:
+            return result | {"status": f"{row.place(empty[0])}: the cell is empty, and the model needs it."}
+        try:
+            stem = folder / file_stem(row.case) if folder else None
+            predicted = self.predictor.predict(row, self.networks, stem, saliency=saliency)
+        except InputError as error:
+            return result | {"status": " ".join(error.problems)}
+        return result | {name: value.name if isinstance(value, Path) else value for name, value in predicted.items()}
+
+
+def load_model(folder: Location, device: str = "auto") -> Model:
+    """Opens a model folder. It needs no network, and nothing in the folder is run as code."""
+    folder = Path(folder)
+    content = read_versioned(folder / MANIFEST, MODEL_FORMAT, "Name a whole model folder, such as RUN/model.")
+    try:
+        manifest = Manifest.model_validate(content)
+        task = find_task(manifest.task)
+        predictor = task.predictor(manifest.description)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{folder / MANIFEST} is damaged at {fault['loc']}: {fault['msg']}. Copy it again.") from error
+    files = (network_file(folder, number) for number in range(manifest.networks))
+    return Model(manifest, predictor, [load_network(task, manifest.description, file, device) for file in files])
+
+
+def load_network(task: Task, description: Json, file: Path, device: str) -> Network:
+    from safetensors.torch import load_file
+
+    from locum.networks.arrays import as_function
+    from locum.training.hardware import find_device
+
+    network = task.network(description)
+    try:
+        network.load_state_dict(load_file(file))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise InputError(f"{file} is missing, damaged or from another model. Copy the model folder again.") from error
+    return as_function(network.to(find_device(device)))

@@ -1,0 +1,1 @@
+"""Plain modules: no files and no settings objects."""

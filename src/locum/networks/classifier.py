@@ -1,0 +1,26 @@
+"""The contract of every encoder, and the classifier built on one."""
+
+from torch import Tensor, nn
+
+
+class Encoder(nn.Module):
+    """Takes batch × channels × slices (or frames) × rows × columns to a coarser grid of `width` features."""
+
+    width: int
+
+
+class Classifier(nn.Module):
+    """Averages an encoder's features over the scan. Gives logits, and the features that they were read from.
+
+    `projected` adds a linear layer, so that the features are as wide as a teacher's (768 to 512 in the paper).
+    """
+
+    def __init__(self, encoder: Encoder, classes: int, projected: int | None = None) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.projection = nn.Linear(encoder.width, projected) if projected else nn.Identity()
+        self.head = nn.Linear(projected or encoder.width, classes)
+
+    def forward(self, scans: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.projection(self.encoder(scans).mean(dim=(2, 3, 4)))
+        return self.head(features), features

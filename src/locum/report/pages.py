@@ -1,0 +1,92 @@
+"""Fills in report.html, cases.html and the model card."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from locum.cohort.table import LeftOut, Row
+from locum.evidence.verdict import direction
+from locum.model.manifest import read_versioned
+from locum.report.charts import arm_colours, embedded_picture, forest_plot, line_chart
+from locum.tasks.contract import Json, Predictor
+
+RUN_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Pictured:
+    row: Row
+    caption: str
+    pixels: np.ndarray
+
+
+def write_report(folder: Path) -> Path:
+    """Writes report.html from metrics.json alone, which holds nothing that may not leave the hospital."""
+    findings = read_versioned(folder / "metrics.json", RUN_FORMAT, "Name the folder of a finished run or evaluation.")
+    main = findings["main_metric"]
+    colours = arm_colours(list(findings["arm_details"]))
+    differences = {name: figures[main] for name, figures in findings["comparisons"].items()}
+    _render(
+        folder / "report.html",
+        "report.html",
+        {"model": None} | findings,
+        colours=colours,
+        differences=differences,
+        forest=forest_plot(differences, findings["metric_names"][main], colours) if differences else None,
+        drawn=[(chart, line_chart(chart, colours)) for chart in findings["charts"]],
+    )
+    return folder / "report.html"
+
+
+def write_cases(
+    path: Path,
+    *,
+    title: str,
+    arm: str,
+    notes: str,
+    pictured: Sequence[Pictured],
+    left_out: Sequence[LeftOut],
+    copies: Sequence[tuple[Row, Row]],
+) -> None:
+    _render(
+        path, "cases.html", {}, title=title, arm=arm, notes=notes, pictured=pictured, left_out=left_out, copies=copies
+    )
+
+
+def write_model_card(path: Path, findings: Json, predictor: Predictor) -> None:
+    _render(path, "model_card.md", findings, predictor=predictor)
+
+
+def _render(path: Path, template: str, findings: Mapping[str, Any], **more: Any) -> None:
+    environment = Environment(
+        loader=PackageLoader("locum.report"),
+        autoescape=select_autoescape(["html"]),
+        finalize=_markdown_text if template.endswith(".md") else None,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": _number,
+        "p_value": _p_value,
+        "embedded": embedded_picture,
+        "direction": direction,
+    }
+    path.write_text(environment.get_template(template).render(findings, **more) + "\n", encoding="utf-8")
+
+
+def _markdown_text(value: Any) -> str:
+    return re.sub(r"([\\`*<>\[\]|])", r"\\\1", " ".join(str(value).split()))
+
+
+def _number(value: float | None, signed: bool = False) -> str:
+    return "–" if value is None else format(value, "+z.3f" if signed else "z.3f").replace("-", "−")
+
+
+def _p_value(value: float | None) -> str:
+    return "–" if value is None else "< 0.001" if value < 0.001 else f"{value:.3f}"

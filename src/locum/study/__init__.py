@@ -1,0 +1,1 @@
+"""The plan, the run folder, and arms over folds."""

@@ -1,0 +1,75 @@
+"""Which arms are compared, the verdict, and which arm becomes the model."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from locum.evidence.estimates import Outcomes, compare
+from locum.evidence.significance import holm
+from locum.evidence.verdict import Verdict, direction, judge
+from locum.study.study import Study
+from locum.tasks.arms import Arm
+from locum.tasks.contract import Json
+
+# The verdict needs both of these to be significant, so they need no correction for being two.
+OVER_BASELINE = "student - baseline"
+OVER_CONTROL = "student - control"
+
+
+def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Json]:
+    """The student against the control, and every arm against the baseline, on the cases that both were tested on."""
+    arms, scorer = {arm.name: arm for arm in outcomes}, study.experiment.scorer
+    pairs = [("student", "baseline"), ("student", "control")]
+    pairs += [(name, "baseline") for name in arms if name not in ("student", "baseline")]
+    comparisons = {}
+    for names in pairs:
+        if not set(names) <= arms.keys():
+            continue
+        ours, theirs = (
+            {case.row: index for index, case in enumerate(study.experiment.cohorts[arms[name].cohort])}
+            for name in names
+        )
+        if not (shared := [row for row in ours if row in theirs]):
+            continue
+        first = outcomes[arms[names[0]]].take(np.array([ours[row] for row in shared]))
+        second = outcomes[arms[names[1]]].take(np.array([theirs[row] for row in shared]))
+        figures = compare(first, second, scorer.metrics, study.settings.folds)
+        if len(first.repeats) == 1 and len(set(first.patients)) == len(first.patients):
+            figures[scorer.main_metric] |= scorer.independent_tests(first.repeats[0], second.repeats[0])
+        comparisons[" - ".join(names)] = figures
+
+    ablations = [figures for name, figures in comparisons.items() if name not in (OVER_BASELINE, OVER_CONTROL)]
+    for metric in scorer.metric_names if ablations else []:
+        for figures, adjusted in zip(ablations, holm([each[metric]["p"] for each in ablations]), strict=True):
+            figures[metric] |= {"p_unadjusted": figures[metric]["p"], "p": adjusted}
+    return comparisons
+
+
+def reach_verdict(study: Study, comparisons: Mapping[str, Json]) -> Verdict:
+    scorer = study.experiment.scorer
+    main = {name: figures[scorer.main_metric] for name, figures in comparisons.items()}
+    if OVER_BASELINE in main:
+        return judge(scorer.metric_names[scorer.main_metric], main[OVER_BASELINE], main.get(OVER_CONTROL))
+    if study.settings.folds == 1:
+        why = "Every case was trained on, so there is no cross-validated figure. Test the model with locum evaluate."
+        return Verdict("not tested", "Nothing was tested", why)
+    if "student" not in study.experiment.arms:
+        return Verdict(
+            "not tested", "No teacher to test", "This study had no teacher. Its figures are cross-validated."
+        )
+    return Verdict("not tested", "The teacher was not tested", "That needs both the student and the baseline arm.")
+
+
+def model_candidates(arms: Sequence[Arm]) -> list[Arm]:
+    """The arm to save by default and, after it, any that could displace it."""
+    preferred = [arm for name in ("student", "baseline") for arm in arms if arm.name == name]
+    return preferred or [next((arm for arm in arms if arm.name != "teacher"), arms[0])]
+
+
+def choose_model(study: Study, comparisons: Mapping[str, Json]) -> tuple[Arm, str]:
+    """The arm to save, and why."""
+    candidates = model_candidates(study.arms)
+    difference = comparisons.get(OVER_BASELINE, {}).get(study.experiment.scorer.main_metric)
+    if direction(difference) < 0:
+        return candidates[1], "It was significantly better than the student."
+    return candidates[0], "The baseline was not significantly better." if difference else ""

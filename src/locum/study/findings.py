@@ -1,0 +1,117 @@
+"""A study's metrics.json: all that its report says."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+
+import numpy as np
+
+from locum import __version__
+from locum.cohort.table import LeftOut
+from locum.evidence.estimates import Outcomes
+from locum.study.comparisons import reach_verdict
+from locum.study.crossvalidation import Trained
+from locum.study.figures import INTERVALS, describe_cases, describe_chart, describe_scores, describe_subgroups
+from locum.study.planner import Plan
+from locum.study.study import Study
+from locum.tasks.arms import Arm, Stage
+from locum.tasks.contract import Chart, Json
+from locum.training.hardware import describe
+
+CURVE_POINTS = 25  # For each stage.
+LEARNING = Chart(
+    "Learning curves",
+    "Step",
+    "Training loss",
+    "Each arm's stages in turn, averaged over folds. Stages have different losses, so a curve jumps between them.",
+)
+
+
+def describe_study(
+    study: Study, plan: Plan, trained: Trained, outcomes: Mapping[Arm, Outcomes], comparisons: Mapping[str, Json]
+) -> Json:
+    experiment, scorer = study.experiment, study.experiment.scorer
+    findings = describe_scores(study.task, experiment.title, scorer, {arm.name: each for arm, each in outcomes.items()})
+    findings["charts"].append(describe_chart(LEARNING, {arm.name: _learning_curve(arm, trained) for arm in study.arms}))
+    main_cohort = experiment.arms["baseline"].cohort
+    on_main_cohort = {arm.name: each for arm, each in outcomes.items() if arm.cohort == main_cohort}
+    notes = list(experiment.notes)
+    if copies := len(study.splits.patients.copies):
+        notes.append(
+            f"{copies} case(s) show the same image as a case of another patient id, and were kept in its fold."
+        )
+    return findings | {
+        "design": _design(study),
+        "verdict": asdict(reach_verdict(study, comparisons)),
+        "comparisons": comparisons,
+        "arm_details": {
+            arm.name: {
+                "description": arm.description,
+                "cases": len(experiment.cohorts[arm.cohort]),
+                "steps": [plan.steps[stage] for stage in _chain(arm.stage)],
+            }
+            for arm in study.arms
+        },
+        "subgroups": describe_subgroups(
+            study.settings.subgroups, experiment.cohorts[main_cohort], on_main_cohort, scorer
+        ),
+        **describe_cases(study.splits.used(study.stages), study.splits.patients, left_out(study), scorer),
+        "notes": notes,
+        "methods": _methods(study, plan, bool(comparisons)),
+    }
+
+
+def left_out(study: Study) -> list[LeftOut]:
+    """The task's own list, and the unlabelled scans that a stage shared by all folds could not see."""
+    used = {case for cases in study.splits.used(study.stages).values() for case in cases}
+    offered = dict.fromkeys(
+        case for stage in study.stages for name in stage.cohorts for case in study.splits.cohorts[name]
+    )
+    return study.experiment.left_out + [
+        LeftOut(case.row, "the unlabelled cases", "the patient is also a labelled one")
+        for case in offered
+        if case not in used
+    ]
+
+
+def _chain(stage: Stage) -> list[Stage]:
+    return [*(_chain(stage.start) if stage.start else []), stage]
+
+
+def _learning_curve(arm: Arm, trained: Trained) -> tuple[np.ndarray, np.ndarray]:
+    points, before = [], 0
+    for stage in _chain(arm.stage):
+        losses = np.mean(trained.losses[stage], axis=0)
+        for steps in np.array_split(np.arange(len(losses)), min(CURVE_POINTS, len(losses))):
+            points.append((before + steps.mean() + 1, losses[steps].mean()))
+        before += len(losses)
+    return np.array(points)[:, 0], np.array(points)[:, 1]
+
+
+def _design(study: Study) -> str:
+    folds, repeats = study.settings.folds, study.settings.repeats
+    if folds == 1:
+        return "trained on every case"
+    return f"{folds}-fold cross-validation by patient" + (f", repeated {repeats} times" if repeats > 1 else "")
+
+
+def _methods(study: Study, plan: Plan, has_comparisons: bool) -> str:
+    steps = ", ".join(dict.fromkeys(f"{stage.stream} {count:,}" for stage, count in plan.steps.items()))
+    sentences = [
+        f"Models were trained with Locum {__version__} ({study.settings.preset} preset, seed {study.settings.seed}) on"
+        f" {describe(study.fabric)}.",
+        study.experiment.methods(study.stages),
+        f"The number of steps was fixed before training ({steps}), and the last weights were kept.",
+    ]
+    if study.settings.folds > 1:
+        sentences += [
+            f"Figures come from stratified {_design(study)}, with out-of-fold predictions pooled. No stage saw a"
+            " patient on whom it was tested, and cases that showed the same image were kept in one fold.",
+            INTERVALS,
+        ]
+    if has_comparisons:
+        sentences.append(
+            "A difference between arms counted only if both a paired bootstrap over patients and the corrected"
+            " resampled t-test over folds (Nadeau and Bengio 2003) gave p < 0.05. Comparisons other than the student's"
+            " were adjusted by Holm's method."
+        )
+    return " ".join(sentences)

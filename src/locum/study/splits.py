@@ -1,0 +1,96 @@
+"""Who may be trained on, and who is tested, in each fold. Stages get their cases from here and nowhere else."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from locum.cohort.folds import assign_folds
+from locum.cohort.patients import Case, Patients, link_patients
+from locum.errors import InputError
+from locum.tasks.arms import Stage
+from locum.tasks.contract import Cohorts, Experiment
+from locum.tasks.settings import StudySettings
+
+
+@dataclass(frozen=True)
+class Split:
+    repeat: int
+    fold: int
+
+
+@dataclass(frozen=True)
+class Splits:
+    cohorts: Cohorts
+    patients: Patients
+    folds: int
+    fold_of: list[dict[int, int]]  # For each repeat, the fold of each patient who is scored.
+
+    @classmethod
+    def of(cls, experiment: Experiment, settings: StudySettings) -> "Splits":
+        """The folds follow from the data and the seed alone, whichever arms are trained."""
+        cohorts = experiment.cohorts
+        everyone = list(dict.fromkeys(case for cohort in cohorts.values() for case in cohort))
+        patients = link_patients(everyone, ids_span_tables=not settings.separate_patients)
+        scored = [
+            cases for name, cases in cohorts.items() if any(arm.cohort == name for arm in experiment.arms.values())
+        ]
+        fold_of = [
+            assign_folds(scored, patients, settings.folds, np.random.default_rng([settings.seed, repeat]))
+            for repeat in range(settings.repeats)
+        ]
+        splits = cls(cohorts, patients, settings.folds, fold_of)
+        splits._require_every_stratum(scored, experiment.scorer.strata)
+        return splits
+
+    @property
+    def all(self) -> list[Split]:
+        return [Split(repeat, fold) for repeat in range(len(self.fold_of)) for fold in range(self.folds)]
+
+    def fold(self, case: Case, repeat: int = 0) -> int | None:
+        return self.fold_of[repeat].get(self.patients.of[case])
+
+    def is_tested(self, case: Case, split: Split) -> bool:
+        return self.folds > 1 and self.fold(case, split.repeat) == split.fold
+
+    def test(self, cohort: str, split: Split) -> list[Case]:
+        return [case for case in self.cohorts[cohort] if self.is_tested(case, split)]
+
+    def training(self, stage: Stage, split: Split) -> Cohorts:
+        def is_allowed(case: Case) -> bool:
+            return self.fold(case) is None if stage.once else not self.is_tested(case, split)
+
+        return {name: list(filter(is_allowed, self.cohorts[name])) for name in stage.cohorts}
+
+    def used(self, stages: Iterable[Stage]) -> Cohorts:
+        """The cases that these stages train on in any fold."""
+        used: dict[str, dict[Case, None]] = {}
+        for stage in stages:
+            for split in self.all[: self.folds]:
+                for name, cases in self.training(stage, split).items():
+                    used.setdefault(name, {}).update(dict.fromkeys(cases))
+        return {name: list(used[name]) for name in self.cohorts if used.get(name)}
+
+    def require_cases(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
+            if not self.training(stage, self.all[0])[stage.cohorts[0]]:
+                raise InputError(
+                    f"No case is left for the stage '{stage.name}': each is too small, or is of a labelled patient (by"
+                    " id or by image). Give other patients' scans or, if equal ids are a coincidence,"
+                    " --separate-patients."
+                )
+
+    def _require_every_stratum(self, scored: Sequence[Sequence[Case]], strata: Sequence[str]) -> None:
+        problems = []
+        for cohort in scored:
+            for number, name in enumerate(strata):
+                cases = [case for case in cohort if case.stratum == number]
+                people = len({self.patients.of[case] for case in cases})
+                reached = min(len({self.fold(case, repeat) for case in cases}) for repeat in range(len(self.fold_of)))
+                if people < self.folds or reached < min(2, self.folds):
+                    problems.append(
+                        f"{cohort[0].row.table}: '{name}' has {people} patient(s) in {reached} of the {self.folds}"
+                        " folds, once cases with the same image count as one patient. Lower --folds, or add patients."
+                    )
+        if problems:
+            raise InputError(*problems)

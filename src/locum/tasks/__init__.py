@@ -1,0 +1,16 @@
+"""The tasks. A new one is a package with a `TASK`, and a line here."""
+
+from importlib import import_module
+
+from locum.errors import InputError, suggestion
+from locum.tasks.contract import Task
+
+TASKS = {
+    "classify": "locum.tasks.classify",
+}
+
+
+def find_task(name: str) -> Task:
+    if name not in TASKS:
+        raise InputError(f"There is no task '{name}'. {suggestion(name, TASKS)}")
+    return import_module(TASKS[name]).TASK

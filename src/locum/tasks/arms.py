@@ -1,0 +1,39 @@
+"""Stages, and the arms that chain them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Trains some networks on some batches with some loss. Equal stages of different arms are trained once."""
+
+    name: str
+    kind: str  # Tells the task which lesson to build. Stages of a kind take the same time a step.
+    stream: str  # Stages of a stream start from the same random weights and draw the same batches.
+    cohorts: tuple[str, ...]  # All that it may read. An epoch is a pass over the first.
+    epochs: float
+    batch: int
+    start: "Stage | None" = None  # Whose weights it goes on from.
+    teacher: "Stage | None" = None  # Whose frozen network it learns from.
+    once: bool = False  # Trained once for all folds, without any patient who is scored.
+
+    @property
+    def needs(self) -> list["Stage"]:
+        return [stage for stage in (self.start, self.teacher) if stage]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A chain of stages, named by its last, and scored on the test patients of one cohort."""
+
+    name: str
+    description: str
+    stage: Stage
+    cohort: str
+    by_default: bool = True
+
+
+def in_order(stages: Iterable[Stage]) -> list[Stage]:
+    """The stages and all that they need, each once and after what it needs."""
+    return list(dict.fromkeys(each for stage in stages for each in (*in_order(stage.needs), stage)))

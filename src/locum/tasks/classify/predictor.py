@@ -1,0 +1,61 @@
+"""Predicts with a saved classifier."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import entr
+
+from locum.cohort.patients import Case
+from locum.cohort.table import Row, folded_value
+from locum.errors import InputError, listed
+from locum.images.signature import signature
+from locum.tasks.classify.description import Description
+from locum.tasks.classify.labels import class_numbers
+from locum.tasks.classify.saliency import occlusion_map, write_saliency
+from locum.tasks.classify.scoring import ClassifyScorer, decide
+from locum.tasks.contract import Json, Network, Predictor
+
+
+def mean_logits(networks: Sequence[Network], scans: np.ndarray) -> np.ndarray:
+    return np.mean([network(scans)[0] for network in networks], axis=0)
+
+
+def title(label: str, columns: Sequence[str]) -> str:
+    return f"Predicting '{label}' from {listed(columns)}"
+
+
+class ClassifyPredictor(Predictor):
+    def __init__(self, description: Json) -> None:
+        described = Description.model_validate(description)
+        self._preparation, self._classes, self._decision = described.preparation, described.classes, described.decision
+        self.title = title(described.label, self._preparation.columns)
+        self.reads = self._preparation.columns + self._preparation.crop.columns
+        self.writes = ["predicted", *(f"p_{name}" for name in self._classes), "uncertainty"]
+        self.answers = described.label
+        self.scorer = ClassifyScorer(self._classes)
+        self.decision = self._decision.model_dump()
+
+    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Json:
+        scans = self._preparation.read(row)
+        prepared = self._preparation.prepare(row, scans)
+        [probabilities], [predicted] = decide(mean_logits(networks, prepared[None]), self._decision)
+        entropy = float(entr(probabilities).sum() / np.log(len(probabilities)))
+        result: Json = dict(zip(self.writes, [self._classes[predicted], *probabilities.tolist(), entropy], strict=True))
+        if saliency and stem:
+            heat = occlusion_map(prepared, partial(mean_logits, networks))
+            grid = self._preparation.grid(row, scans)
+            result["saliency"] = write_saliency(stem, heat, grid, scans[self._preparation.lead])
+        return result
+
+    def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
+        label = class_numbers(self._classes).get(folded_value(row[answers]))
+        if label is None:
+            raise InputError(
+                f"{row.place(answers)}: '{row[answers]}' is not one of {listed(self._classes)}. Rename it."
+            )
+        scans = self._preparation.read(row)
+        [logits] = mean_logits(networks, self._preparation.prepare(row, scans)[None])
+        return Case(row, tuple(map(signature, scans)), label), logits

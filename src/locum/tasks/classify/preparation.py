@@ -1,0 +1,138 @@
+"""Crops, resamples and normalises a case. Training and prediction both come through `Preparation.prepare`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from pydantic import BaseModel
+
+from locum.cohort.table import Row
+from locum.errors import InputError, Problems, located
+from locum.images.geometry import Region, contains, resample, whole
+from locum.images.intensity import normalise
+from locum.images.reading import read, read_usable
+from locum.images.scan import Kind, Scan
+
+LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def read_scans(row: Row, columns: Sequence[str]) -> list[Scan]:
+    problems, scans = Problems(), []
+    for column in columns:
+        with problems.gathering(), located(row.place(column)):
+            scans.append(read_usable(row.path(column)))
+    problems.raise_any()
+    return scans
+
+
+def leading(kinds: Sequence[Kind]) -> int:
+    """The column that sets the grid: the first volume or, with none, the first clip."""
+    return min(range(len(kinds)), key=lambda index: ("volume", "clip", "photograph").index(kinds[index]))
+
+
+def parse_point(text: str) -> np.ndarray | None:
+    text = text.strip("()[] ")
+    # With another separator between the numbers, a comma can only be a decimal one.
+    for parts in (text.split(","), re.split(r"[;\s]+", re.sub(r"(?<=\d),(?=\d)", ".", text))):
+        if len(parts) == 3 and all(re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)\s*", part) for part in parts):
+            return np.array(parts, float)
+    return None
+
+
+class Crop(BaseModel):
+    """The region that matters: around a mask, a box in mm, or all of the scan."""
+
+    roi: str | None = None
+    box: list[float] | None = None
+    centre: str | None = None  # A column, or one point for all cases.
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.roi, self.centre) if name and parse_point(name) is None]
+
+    def region(self, row: Row, scan: Scan) -> Region:
+        """A row without a mask or a point, as in a table for pre-training, is cropped around the scan's centre."""
+        region = whole(scan)
+        if self.roi and row[self.roi]:
+            with located(row.place(self.roi)):
+                region = region.around(_matching(read(row.path(self.roi)), scan))
+                if not contains(scan, region.centre):
+                    raise InputError("the mask lies outside the scan. Check that it is this case's.")
+        if self.centre and (text := row[self.centre] if self.centre in self.columns else self.centre):
+            point = parse_point(text)
+            if point is None or not contains(scan, point):
+                middle = " ".join(f"{value:.0f}" for value in region.centre)
+                raise InputError(
+                    f"{row.place(self.centre)}: '{text}' is not a point in the scan. Give x, y and z in RAS mm; the"
+                    f" scan's middle is {middle}."
+                )
+            region = replace(region, centre=point)
+        return region.with_box(tuple(self.box)) if self.box else region
+
+
+def _matching(mask: Scan, scan: Scan) -> Scan:
+    if scan.kind == "volume" and mask.kind != "volume":
+        raise InputError("a volume's mask must be a volume too.")
+    if scan.kind != "volume" and (mask.kind != "photograph" or mask.shape[1:] != scan.shape[1:]):
+        raise InputError(f"the mask must be a picture of the scan's size, {scan.shape[2]} × {scan.shape[1]} pixels.")
+    return mask
+
+
+class Input(BaseModel):
+    column: str
+    kind: Kind
+    channels: int
+
+
+class Preparation(BaseModel):
+    """Puts each case's columns on one grid, as channels."""
+
+    inputs: list[Input]
+    crop: Crop
+    shape: tuple[int, int, int]
+    finest: float  # The usual pixel's side in mm. Smaller regions are padded, not enlarged, since size is a sign.
+    clahe: bool
+
+    @property
+    def columns(self) -> list[str]:
+        return [each.column for each in self.inputs]
+
+    @property
+    def channels(self) -> int:
+        return sum(each.channels for each in self.inputs)
+
+    @property
+    def lead(self) -> int:
+        return leading([each.kind for each in self.inputs])
+
+    def read(self, row: Row) -> list[Scan]:
+        scans = read_scans(row, self.columns)
+        for expected, scan in zip(self.inputs, scans, strict=True):
+            if scan.kind != expected.kind:
+                raise InputError(f"{row.place(expected.column)}: this is a {scan.kind}. Give a {expected.kind}.")
+        return scans
+
+    def grid(self, row: Row, scans: Sequence[Scan]) -> np.ndarray:
+        return self.crop.region(row, scans[self.lead]).grid(self.shape, self.finest)
+
+    def prepare(self, row: Row, scans: Sequence[Scan]) -> np.ndarray:
+        """Channels × slices × rows × columns. Volumes are aligned in world space, other scans each fill the grid."""
+        lead, shared = scans[self.lead], self.grid(row, scans)
+        channels = []
+        for expected, scan in zip(self.inputs, scans, strict=True):
+            aligned = scan.kind == lead.kind and (scan.kind == "volume" or scan.shape == lead.shape)
+            resampled = resample(scan, shared if aligned else whole(scan).grid(self.shape), self.shape)
+            if len(resampled) != expected.channels:
+                resampled = np.tensordot(LUMINANCE, resampled, 1)[None] if len(resampled) == 3 else resampled[[0] * 3]
+            with located(row.place(expected.column)):
+                if np.isnan(resampled).all():
+                    raise InputError("this volume does not overlap the first in world space. Register it first.")
+                channels.append(normalise(resampled, clahe=self.clahe and scan.kind == "volume"))
+        return np.concatenate(channels).astype(np.float16)
+
+    def uncropped(self, row: Row, scans: Sequence[Scan], spacing: float) -> np.ndarray:
+        """The whole volume in cubes of `spacing` mm, without CLAHE: how the paper prepares for pre-training."""
+        shape = np.rint(whole(scans[self.lead]).extent / spacing).astype(int).tolist()
+        plain = {"crop": Crop(), "shape": tuple(shape), "finest": spacing, "clahe": False}
+        return self.model_copy(update=plain).prepare(row, scans)

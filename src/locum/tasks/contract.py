@@ -1,0 +1,159 @@
+"""What a task supplies. It knows nothing of folds, devices, checkpoints or HTML."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import nn
+
+    from locum.cohort.cache import Cache
+    from locum.cohort.patients import Case
+    from locum.cohort.table import LeftOut, Row
+    from locum.errors import Problems
+    from locum.evidence.estimates import Results
+    from locum.progress import Progress
+    from locum.tasks.arms import Arm, Stage
+    from locum.tasks.settings import StudySettings
+    from locum.training.loop import Lesson
+
+Network = Callable[..., Sequence["np.ndarray"]]
+Cohorts = Mapping[str, Sequence["Case"]]
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The axes of a curve that is drawn once for each arm."""
+
+    title: str
+    x: str
+    y: str
+    caption: str
+    diagonal: bool = False
+    markers: bool = False
+
+
+class Scorer(ABC):
+    """Turns networks' outputs into results and figures, in NumPy."""
+
+    metric_names: Mapping[str, str]  # The first is the main metric.
+    metric_notes: str
+    strata: Sequence[str]  # The name of each `Case.stratum`.
+
+    @property
+    def main_metric(self) -> str:
+        return next(iter(self.metric_names))
+
+    @abstractmethod
+    def fit(self, cases: Sequence[Case], outputs: Sequence[Any] | None) -> Json:
+        """Chooses thresholds and the like on held-out outputs. With None, gives defaults for these training cases."""
+
+    @abstractmethod
+    def results(self, cases: Sequence[Case], outputs: Sequence[Any], decision: Json) -> Results:
+        """The columns of out_of_fold.csv, under a decision from `fit`."""
+
+    @abstractmethod
+    def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
+        """Every metric, for each row of weights."""
+
+    @abstractmethod
+    def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]: ...
+
+    @abstractmethod
+    def errors(self, results: Results) -> np.ndarray:
+        """How wrong each case is."""
+
+    @abstractmethod
+    def caption(self, result: Mapping[str, Any]) -> str:
+        """One case's result in a line."""
+
+    def independent_tests(self, first: Results, second: Results) -> Mapping[str, float]:
+        """Further p-values for the main metric, which hold only where each patient has one case."""
+        return {}
+
+
+class Experiment(ABC):
+    """A task bound to one study's settings and data."""
+
+    title: str
+    picture_notes: str
+    cohorts: Cohorts
+    left_out: list[LeftOut]
+    notes: list[str]
+    arms: Mapping[str, Arm]
+    scorer: Scorer
+
+    @abstractmethod
+    def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
+        """Fetches the weights and fills the cache that these stages need."""
+
+    @abstractmethod
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+        """`training` holds only cases that the stage may see, and `trained` the networks of the stages it needs."""
+
+    @abstractmethod
+    def outputs(self, arm: Arm, network: Network, cases: Sequence[Case]) -> Sequence[Any]:
+        """What the scorer needs of each case."""
+
+    @abstractmethod
+    def illustrate(self, arm: Arm, network: Network, case: Case) -> np.ndarray:
+        """An RGB picture, from 0 to 1, of what the network made of the case."""
+
+    @abstractmethod
+    def describe_model(self, arm: Arm, decision: Json) -> Json:
+        """All that `Task.predictor` and `Task.network` need. It holds no id or path."""
+
+    @abstractmethod
+    def choices(self, stages: Sequence[Stage]) -> Json:
+        """What the preset and the data decided, for the plan."""
+
+    @abstractmethod
+    def methods(self, stages: Sequence[Stage]) -> str:
+        """The task's part of the methods paragraph."""
+
+
+class Predictor(ABC):
+    """A saved model's pre- and post-processing, in NumPy around its networks."""
+
+    title: str
+    reads: Sequence[str]
+    writes: Sequence[str]
+    answers: str  # The column that held the right answers in training.
+    scorer: Scorer
+    decision: Json
+
+    @abstractmethod
+    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Json:
+        """A row of predictions.csv. Any files are named from `stem`, and given as `Path`s."""
+
+    @abstractmethod
+    def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
+        """The case, with its answer from that column, and the output that the scorer needs."""
+
+
+class Task(ABC):
+    """Imports its parts only when asked for them: the command line loads every task to list its options."""
+
+    summary: str
+    settings: type[StudySettings]
+
+    @abstractmethod
+    def experiment(self, settings: Any, problems: Problems, progress: Progress) -> Experiment:
+        """Reads and checks every table and scan, and raises these problems together with its own."""
+
+    @abstractmethod
+    def predictor(self, description: Json) -> Predictor: ...
+
+    @abstractmethod
+    def network(self, description: Json) -> nn.Module:
+        """A saved model's network, without its weights."""
+
+    @abstractmethod
+    def write_demo(self, folder: Path) -> tuple[Json, Path]:
+        """Writes phantoms. Gives the settings of a short study on them, and a table of new cases to predict."""

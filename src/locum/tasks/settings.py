@@ -1,0 +1,94 @@
+"""The settings of every study. The command line, the TOML file and `locum.train` all come from these classes."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from locum.errors import InputError, suggestion
+
+
+def split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+CommaSeparated = BeforeValidator(split_commas)
+Names = Annotated[list[str], CommaSeparated]
+Weights = Annotated[str | None, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+
+
+def option(default: Any, placeholder: str, description: str, group: str, **limits: Any) -> Any:
+    """A setting with its help. `...` as the default makes it required."""
+    return Field(default, title=placeholder, description=description, json_schema_extra={"group": group}, **limits)
+
+
+def flag(name: object) -> str:
+    return "TABLE" if name == "table" else f"--{str(name).replace('_', '-')}"
+
+
+class StudySettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
+
+    table: Path = option(..., "TABLE", "The table of cases: CSV, TSV or XLSX.", "Data")
+    out: Path = option(..., "RUN", "A new folder for the run.", "Study")
+    inputs: Names = option(..., "COLUMNS", "The scans that the clinic has.", "Data", min_length=1)
+    subgroups: Names = option([], "COLUMNS", "Break the results down by these columns, such as site.", "Data")
+    separate_patients: bool = option(False, "", "Equal patient ids in different tables are different people.", "Data")
+    minutes: float | None = option(None, "N", "A wall-clock budget for the whole command.", "Study", gt=0)
+    steps: int | None = option(None, "N", "Steps for every stage, for a run that repeats exactly.", "Study", gt=0)
+    folds: int = option(5, "K", "Folds of cross-validation; 1 trains on every case and scores none.", "Study", ge=1)
+    repeats: int = option(1, "R", "Repeats of the cross-validation.", "Study", ge=1)
+    arms: Names = option([], "NAMES", "Train only these arms; 'all' adds every ablation.", "Study")
+    preset: Literal["default", "paper"] = option("default", "default|paper", "Networks and schedule.", "Study")
+    seed: int = option(0, "N", "Seeds the folds and the training.", "Study", ge=0)
+    device: str = option("auto", "NAME", "cpu, cuda, cuda:N or mps.", "Study")
+    precision: Literal["auto", "bf16", "fp32"] = option("auto", "bf16|fp32", "auto is bf16 where it is fast.", "Study")
+    weights: Weights = option(None, "NAME|FILE|none", "Initial weights; only 'none' is random.", "Networks")
+    teacher_weights: Weights = option(None, "NAME|FILE|none", "The teacher's initial weights.", "Networks")
+
+    @model_validator(mode="after")
+    def _check_study(self) -> Self:
+        if self.minutes and self.steps:
+            raise ValueError("--minutes and --steps both set the length of training. Give one.")
+        if self.folds == 1 and self.repeats > 1:
+            raise ValueError("--repeats needs --folds 2 or more.")
+        return self
+
+    @classmethod
+    def gather(cls, given: Mapping[str, Any], config: Path | None = None) -> Self:
+        """Settings from a TOML file, overridden by those given. None means not given."""
+        values = (cls._read(config) if config else {}) | {key: val for key, val in given.items() if val is not None}
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(*(cls._explain(fault) for fault in error.errors())) from None
+
+    @classmethod
+    def _read(cls, config: Path) -> dict[str, Any]:
+        try:
+            written = tomllib.loads(config.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise InputError(f"{config} cannot be read as TOML ({error}).") from error
+        values = {key.lower().replace("-", "_"): value for key, value in written.items()}
+        for name, field in cls.model_fields.items():
+            if isinstance(value := values.get(name), str):
+                beside = config.parent / value
+                if field.annotation in (Path, Path | None) or (name.endswith("weights") and beside.is_file()):
+                    values[name] = beside
+        return values
+
+    @classmethod
+    def _explain(cls, fault: Mapping[str, Any]) -> str:
+        message = fault["msg"].removeprefix("Value error, ")
+        if not fault["loc"]:
+            return message
+        name = fault["loc"][0]
+        if fault["type"] == "extra_forbidden":
+            return f"There is no setting '{name}'. {suggestion(name, cls.model_fields)}"
+        if fault["type"] == "missing" and len(fault["loc"]) == 1:
+            return f"{flag(name)} is missing. {cls.model_fields[name].description}"
+        return f"{flag(name)} {fault['input']!r}: {message}."

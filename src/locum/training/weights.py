@@ -1,0 +1,71 @@
+"""Fetches initial weights, and stores trained ones. Weights that can't be had, or don't fit, stop the run."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from locum.errors import InputError
+
+Weights = Mapping[str, Tensor]
+KINETICS = "kinetics400"
+KINETICS_SHA256_PREFIX = "91a641e6"  # As in the published file's name.
+
+
+def fetch_weights(name: str) -> Weights:
+    """Downloads, or finds in its publisher's cache, torchvision's Kinetics network or any of timm's."""
+    try:
+        if name == KINETICS:
+            from torchvision.models.video import R2Plus1D_18_Weights
+
+            return R2Plus1D_18_Weights.KINETICS400_V1.get_state_dict(progress=False, check_hash=True, weights_only=True)
+        import timm
+
+        return timm.create_model(name, pretrained=True).state_dict()
+    except Exception as error:  # Each hub client has its own exceptions for a missing network.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"the weights '{name}' cannot be fetched ({cause}). Name a local file that holds them, or 'none' to start"
+            " from random weights."
+        ) from error
+
+
+def read_weights(path: Path) -> Weights:
+    """Reads safetensors. The one pickle that is opened is torchvision's own Kinetics file, known by its checksum."""
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        if path.is_file() and sha256(path.read_bytes()).hexdigest().startswith(KINETICS_SHA256_PREFIX):
+            return torch.load(path, map_location="cpu", weights_only=True)
+        raise InputError(
+            f"{path} is missing, or is not a whole safetensors file. Pickles (.pt, .pth) can run code, so they"
+            " stay shut. Convert one that you trust: safetensors.torch.save_file(torch.load(OLD), 'NEW.safetensors')."
+        ) from error
+
+
+def load_pretrained(network: nn.Module, weights: Weights) -> None:
+    """Fills every tensor of the network. Filters made for RGB are spread over however many channels it reads."""
+    fitted = {}
+    for name, own in network.state_dict().items():
+        given = weights.get(name, own if name.endswith("num_batches_tracked") else None)
+        if given is not None and given.ndim == own.ndim > 3 and given.shape[1] == 3 != own.shape[1]:
+            channels = own.shape[1]
+            given = given if channels % 3 == 0 else given.sum(dim=1, keepdim=True)
+            copies = channels // given.shape[1]
+            given = torch.cat([given] * copies, dim=1) / copies
+        if given is None or given.shape != own.shape:
+            raise InputError(
+                f"the weights do not fit this network: they have no '{name}' of shape {tuple(own.shape)}. Pretrained"
+                " weights need the network's standard width; 'none' starts any width from random weights."
+            )
+        fitted[name] = given
+    network.load_state_dict(fitted)
+
+
+def save_weights(network: nn.Module, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}, path)

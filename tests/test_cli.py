@@ -1,0 +1,67 @@
+"""The command line, as a user runs it."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+from helpers import cli, read_rows, write_rows
+
+from locum.cli import console
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "locum", "train", "classify", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "--teacher-cases" in result.stdout
+    assert not imported & {"torch", "numpy", "scipy", "matplotlib"}
+
+
+def test_the_demo_runs_offline_and_its_next_command_works(tmp_path):
+    demo = cli("demo", cwd=tmp_path, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "no-models"))
+    assert demo.returncode == 0, demo.stderr
+    assert "synthetic" in demo.stdout
+    assert "\x1b" not in demo.stderr
+    report, command = (line.partition(":")[2].strip() for line in demo.stdout.splitlines()[-2:])
+    assert "synthetic" in (tmp_path / report).read_text()
+    assert json.loads((tmp_path / "locum-demo/run/metrics.json").read_text())["arms"]["student"]["auc"]["value"] > 0.8
+    assert cli(*shlex.split(command)[1:], cwd=tmp_path).returncode == 0
+    assert [row["status"] for row in read_rows(tmp_path / "locum-demo/predictions/predictions.csv")] == ["ok"] * 20
+
+
+def test_train_predict_evaluate_and_report(phantoms, tmp_path):
+    options = "--inputs mri --positive reduced --weights none --width 4 --folds 2 --no-clahe --box 100 --out run"
+    trained = cli("train", "classify", phantoms / "mri.csv", *options.split(), cwd=tmp_path)
+    assert trained.returncode == 0, trained.stderr
+    assert "It should take about" in trained.stderr
+
+    one = cli("predict", "run/model", "--image", f"mri={phantoms}/volumes/new000.nii.gz", "--out", "one", cwd=tmp_path)
+    assert one.returncode == 0, one.stderr
+    assert read_rows(tmp_path / "one/predictions.csv")[0]["case"] == "new000"
+    assert cli("evaluate", "run/model", phantoms / "new.csv", "--out", "outside", cwd=tmp_path).returncode == 0
+
+    before = (tmp_path / "run/report.html").read_text()
+    (tmp_path / "run/report.html").unlink()
+    cli("report", tmp_path / "run")
+    assert (tmp_path / "run/report.html").read_text() == before
+
+
+def test_mendable_faults_exit_with_two_and_no_traceback(run, tmp_path):
+    table = write_rows(tmp_path / "cases.csv", [{"case": "a", "mri": "gone.nii"}])
+    for arguments, cause in [
+        (("train", "classify", table), "--inputs is missing"),
+        (("predict", run.model, table), "row 2 (case a), column 'mri'"),
+    ]:
+        result = cli(*arguments, "--out", tmp_path / "out")
+        assert (result.returncode, "Traceback" in result.stderr, cause in result.stderr) == (2, False, True)
+
+
+def test_plain_lines_give_the_time_left(monkeypatch, capsys):
+    now = [0.0]
+    monkeypatch.setattr(console, "monotonic", lambda: now[0])
+    lines = console.Lines()
+    lines.begin("Training", 100)
+    for now[0] in (1.0, 60.0):
+        lines.advance(10)
+    assert capsys.readouterr().err.splitlines() == ["Training...", "Training; 20% done, about 4 min left"]
