@@ -15,7 +15,7 @@ from locum.networks.vit import to_patches
 from locum.tasks.classify.architecture import Blueprint
 from locum.tasks.classify.preparation import Crop, Input, Preparation
 from locum.training import weights
-from locum.training.augmentation import jitter
+from locum.training.augmentation import move, thin
 from locum.training.hardware import make_fabric
 
 
@@ -95,7 +95,7 @@ def test_imagenet_weights_from_a_file_load_whole_or_not_at_all(tmp_path):
     resnet = timm.create_model("resnet18")
     save_file(resnet.state_dict(), tmp_path / "resnet.safetensors")
     loaded = fetched("slices", tmp_path / "resnet.safetensors").encoder.backbone
-    assert torch.equal(loaded.layer3[1].conv2.weight, resnet.layer3[1].conv2.weight)
+    assert torch.equal(loaded.layer2[1].conv2.weight, resnet.layer2[1].conv2.weight)
     for network, width in (("slices", 8), ("video", None), ("vit", 8)):
         with pytest.raises(InputError, match="do not fit"):
             fetched(network, tmp_path / "resnet.safetensors", width)
@@ -114,9 +114,16 @@ def test_a_users_pickle_is_never_opened(tmp_path):
 
 def test_augmentation_moves_all_slices_of_a_scan_together():
     torch.manual_seed(0)
-    moved = jitter(torch.randn(1, 1, 1, 16, 24).expand(2, 2, 3, 16, 24))
+    moved = move(torch.randn(1, 1, 1, 16, 24).repeat(2, 2, 3, 1, 1), zoom=0.1)
     assert torch.allclose(moved[:, 0, 0], moved[:, 1, 2])
     assert not torch.allclose(moved[0], moved[1], atol=0.1)
+
+
+def test_thinning_keeps_a_slice_of_each_slab_and_reaches_them_all():
+    torch.manual_seed(0)
+    kept = thin(torch.arange(12).view(1, 1, 12, 1, 1).expand(50, 1, 12, 2, 2), 4)[:, 0, :, 0, 0]
+    assert (kept // 3 == torch.arange(4)).all()
+    assert kept.unique().tolist() == list(range(12))
 
 
 @pytest.mark.parametrize(("has_instructions", "precision"), [(True, "bf16-mixed"), (False, "32-true")])

@@ -82,7 +82,7 @@ def test_baseline_student_and_control_differ_only_in_their_loss(taught, tmp_path
 
     def spy(lesson, steps, seed, fabric):
         start, batches = lesson.result.head.weight.detach().clone(), []
-        monkeypatch.setattr(lessons, "jitter", lambda scans: batches.append(jitter(scans)) or batches[-1])
+        monkeypatch.setattr(lessons, "jitter", lambda scans, **how: batches.append(jitter(scans, **how)) or batches[-1])
         yield from real(lesson, steps, seed, fabric)
         seen.append((start, torch.cat(batches), lesson.result.head.weight.detach().clone()))
 

@@ -1,7 +1,8 @@
 """Whether the teacher helped, in plain words."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from locum.evidence.estimates import ALPHA, POWER, Figures
 
@@ -13,7 +14,7 @@ class Verdict:
     explanation: str
 
 
-def direction(difference: Figures | None) -> int:
+def direction(difference: Mapping[str, Any] | None) -> int:
     """1 for a significant gain, -1 for a significant loss, otherwise 0."""
     if difference is None or difference["p"] >= ALPHA:
         return 0

@@ -8,6 +8,9 @@ class Encoder(nn.Module):
 
     width: int
 
+    def pool(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3, 4))
+
 
 class Classifier(nn.Module):
     """Averages an encoder's features over the scan. Gives logits, and the features that they were read from.
@@ -22,5 +25,5 @@ class Classifier(nn.Module):
         self.head = nn.Linear(projected or encoder.width, classes)
 
     def forward(self, scans: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.projection(self.encoder(scans).mean(dim=(2, 3, 4)))
+        features = self.projection(self.encoder.pool(self.encoder(scans)))
         return self.head(features), features

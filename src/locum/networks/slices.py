@@ -1,28 +1,37 @@
 """A 2D network from timm, applied to each slice or each pair of frames."""
 
+from typing import Any
+
 import timm
 import torch
 from torch import Tensor
 
 from locum.networks.classifier import Encoder
 
+LEAST_MAP_SIDE = 7  # What ImageNet networks end on.
+# Places count by a Gaussian of their distance from the centre, where the region's edge is at 1.
+IN_PLANE_SIGMA = 0.35
+THROUGH_PLANE_SIGMA = 0.5
+EDGE_WEIGHT = 0.02  # Added everywhere, so that a finding at the edge can still be learned.
+
 
 class SliceEncoder(Encoder):
-    """Stops before the network's last stage, which holds most of its weights and sees little of a small scan.
+    """Leaves out up to two last stages, which hold most of the weights and would see little of a small scan.
 
     With `motion`, each input is a frame, the next one, and their difference. `width` narrows a ResNet.
     """
 
-    def __init__(self, name: str, channels: int, width: int | None, *, motion: bool) -> None:
+    def __init__(self, name: str, channels: int, side: int, width: int | None, *, motion: bool) -> None:
         super().__init__()
         self.motion = motion
-        narrowed = {"channels": tuple(width * 2**stage for stage in range(4))} if width else {}
-        features = timm.create_model(
+        left_out = sum(side < LEAST_MAP_SIDE * stride for stride in (32, 16))
+        narrowed: dict[str, Any] = {"channels": tuple(width * 2**stage for stage in range(4))} if width else {}
+        features: Any = timm.create_model(
             name,
             in_chans=3 * channels if motion else channels,
             features_only=True,
             feature_cls="getter",
-            out_indices=(-2,),
+            out_indices=(-1 - left_out,),
             **narrowed,
         )
         self.backbone, self.stage = features.model, features.out_indices
@@ -37,3 +46,12 @@ class SliceEncoder(Encoder):
             slices, indices=self.stage, stop_early=True, intermediates_only=True
         )
         return features.unflatten(0, (len(scans), -1)).transpose(1, 2)
+
+    def pool(self, features: Tensor) -> Tensor:
+        """Favours the centre, which the crop puts on what matters: the surroundings mostly tell patients apart."""
+        depth, rows, columns = (torch.linspace(-1, 1, 2 * side + 1)[1::2] for side in features.shape[2:])
+        distance = (rows[:, None] ** 2 + columns**2) / IN_PLANE_SIGMA**2
+        if not self.motion:
+            distance = distance + (depth[:, None, None] / THROUGH_PLANE_SIGMA) ** 2
+        weights = (torch.exp(-distance / 2) + EDGE_WEIGHT).to(features.device)
+        return super().pool(features * (weights / weights.mean()))

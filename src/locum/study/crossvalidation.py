@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ def cross_fit(study: Study, arm: Arm, trained: Trained) -> Outcomes:
         fold = np.array([study.splits.fold(case, repeat) for case in cases])
         parts = []
         for tested in np.unique(fold):
-            inside, others = ([cases[index] for index in np.flatnonzero(on)] for on in (fold == tested, fold != tested))
+            inside, others = (list(compress(cases, on)) for on in (fold == tested, fold != tested))
             decision = scorer.fit(others, [outputs[case] for case in others])
             parts.append(scorer.results(inside, [outputs[case] for case in inside], decision))
         back = np.argsort(np.argsort(fold, kind="stable"))

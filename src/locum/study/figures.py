@@ -52,7 +52,7 @@ def describe_subgroups(
         by_value = defaultdict(list)
         for index, case in enumerate(cases):
             by_value[folded_value(case.row[column])].append(index)
-        groups = defaultdict(list)
+        groups: dict[str, list[int]] = defaultdict(list)
         for _, members in sorted(by_value.items()):
             name = cases[members[0]].row[column] or "(empty)"
             groups[name if len(set(patients[members])) >= LEAST_SUBGROUP else "(smaller groups)"] += members

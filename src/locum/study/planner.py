@@ -47,14 +47,14 @@ def make_plan(study: Study, started: float, progress: Progress) -> Plan:
 
     steps = scaled(1)
     if settings.minutes:
-        spent = monotonic() - started
-        if spent + seconds(scaled(0)) > 60 * settings.minutes:
+        spent, budget = monotonic() - started, 60 * settings.minutes
+        if spent + seconds(scaled(0)) > budget:
             least = math.ceil(1.15 * (spent + seconds(scaled(0))) / 6) / 10  # With room for the next timing's noise.
             raise InputError(
                 f"--minutes {settings.minutes:g} is too little to learn anything here. The least that would do is"
                 f" --minutes {least:g}; or ask for fewer --folds or --arms."
             )
-        steps = scaled(_largest(lambda factor: spent + seconds(scaled(factor)) <= 60 * settings.minutes))
+        steps = scaled(_largest(lambda factor: spent + seconds(scaled(factor)) <= budget))
     elif settings.preset == "default" and seconds(steps) > LONGEST_DEFAULT_SECONDS:
         steps = scaled(_largest(lambda factor: seconds(scaled(factor)) <= LONGEST_DEFAULT_SECONDS))
     return Plan(steps, step_seconds, seconds(steps))

@@ -1,4 +1,7 @@
-"""Augments whole batches, on their device."""
+"""Augments whole batches of batch × channels × slices × rows × columns, on their device.
+
+Nothing is mirrored or played backwards: the side of a lesion, or the order of frames, may be the label.
+"""
 
 import math
 
@@ -6,26 +9,52 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-DEGREES = 15
-ZOOM = 0.1
+DEGREES = 30
 SHIFT = 0.05  # Of the side.
+ZOOM = 0.1
+LOG_GAMMA = 0.4
 CONTRAST = 0.2
-BRIGHTNESS = 0.2  # In standard deviations.
+# In standard deviations of the scan.
+BRIGHTNESS = 0.2
+SHADING = 0.4
+NOISE = 0.3
+SHADING_KNOTS = 6
 
 
-def jitter(scans: Tensor) -> Tensor:
-    """Turns, zooms and shifts each scan in plane, the same for all its slices, and varies its intensities.
+def jitter(scans: Tensor, *, is_volume: bool) -> Tensor:
+    """A volume's size is known in mm and may be the finding, so it is not zoomed. A clip's frames share a shading."""
+    moved = move(scans.float(), zoom=0 if is_volume else ZOOM)
+    return vary_intensity(moved, shadings=scans.shape[2] if is_volume else 1)
 
-    Nothing is mirrored or played backwards: the side of a lesion, or the order of frames, may be the label.
-    """
 
-    def uniform(reach: float, *shape: int) -> Tensor:
-        return (2 * torch.rand(len(scans), *shape, device=scans.device) - 1) * reach
+def move(scans: Tensor, zoom: float) -> Tensor:
+    """Turns, zooms and shifts each scan in plane, the same for all its slices."""
+    angle, scale = _uniform(scans, math.radians(DEGREES)), 1 + _uniform(scans, zoom)
+    cos, sin, aspect = scale * angle.cos(), scale * angle.sin(), scans.shape[3] / scans.shape[4]
+    entries = [cos, -sin * aspect, _uniform(scans, 2 * SHIFT), sin / aspect, cos, _uniform(scans, 2 * SHIFT)]
+    planes = scans.flatten(1, 2)
+    grid = functional.affine_grid(torch.cat(entries, dim=1).view(-1, 2, 3), list(planes.shape), align_corners=False)
+    return functional.grid_sample(planes, grid, padding_mode="border", align_corners=False).view(scans.shape)
 
-    angle, zoom = uniform(math.radians(DEGREES)), 1 + uniform(ZOOM)
-    cos, sin, aspect = zoom * angle.cos(), zoom * angle.sin(), scans.shape[3] / scans.shape[4]
-    affine = torch.stack([cos, -sin * aspect, uniform(2 * SHIFT), sin / aspect, cos, uniform(2 * SHIFT)], dim=1)
-    planes = scans.flatten(1, 2).float()
-    grid = functional.affine_grid(affine.view(-1, 2, 3), list(planes.shape), align_corners=False)
-    moved = functional.grid_sample(planes, grid, padding_mode="border", align_corners=False).view(scans.shape)
-    return moved * (1 + uniform(CONTRAST, 1, 1, 1, 1)) + uniform(BRIGHTNESS, 1, 1, 1, 1)
+
+def vary_intensity(scans: Tensor, shadings: int) -> Tensor:
+    """Keeps a network from knowing a hundred patients by their scanners' contrast and their coils' shading."""
+    voxels = (2, 3, 4)
+    low = scans.amin(voxels, keepdim=True)
+    curved = (scans - low + 1e-6) ** _uniform(scans, LOG_GAMMA).exp()
+    spread, mean = torch.std_mean(curved, voxels, keepdim=True)
+    varied = (curved - mean) / (spread + 1e-6) * (1 + _uniform(scans, CONTRAST)) + _uniform(scans, BRIGHTNESS)
+    knots = SHADING * torch.randn(len(scans), shadings, SHADING_KNOTS, SHADING_KNOTS, device=scans.device)
+    shading = functional.interpolate(knots, scans.shape[3:], mode="bicubic")[:, None]
+    return varied + shading + _uniform(scans, NOISE) * torch.randn_like(scans)
+
+
+def thin(scans: Tensor, count: int) -> Tensor:
+    """Keeps one random slice from each of `count` equal slabs."""
+    places = torch.arange(count, device=scans.device) + torch.rand(len(scans), count, device=scans.device)
+    slices = (places * scans.shape[2] / count).long().clamp(max=scans.shape[2] - 1)
+    return torch.take_along_dim(scans, slices[:, None, :, None, None], dim=2)
+
+
+def _uniform(scans: Tensor, reach: float) -> Tensor:
+    return (2 * torch.rand(len(scans), 1, 1, 1, 1, device=scans.device) - 1) * reach

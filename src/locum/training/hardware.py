@@ -42,5 +42,5 @@ def make_fabric(device_name: str, precision: str = "auto") -> Fabric:
 def describe(fabric: Fabric) -> str:
     device = fabric.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-    threads = f" ({torch.get_num_threads()} threads)" if device.type == "cpu" else ""
+    threads = f" with {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
     return f"{name}{threads} in {'bf16' if 'bf16' in fabric.strategy.precision.precision else 'fp32'}"

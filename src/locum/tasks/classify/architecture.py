@@ -33,7 +33,7 @@ def _encoder(plan: Architecture) -> Encoder:
     # Only timm's own list: given a hub's address or a folder, it would download or read from there.
     if plan.encoder not in timm.list_models():
         raise InputError(f"timm has no network named '{plan.encoder}'.")
-    return SliceEncoder(plan.encoder, plan.channels, plan.width, motion=plan.motion)
+    return SliceEncoder(plan.encoder, plan.channels, max(plan.shape[1:]), plan.width, motion=plan.motion)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Blueprint:
             depth=depth,
             channels=scans.channels,
             shape=scans.shape,
-            motion=scans.inputs[scans.lead].kind == "clip" and scans.shape[0] > 1,
+            kind=scans.inputs[scans.lead].kind,
             classes=classes,
         )
         return cls(architecture, source)
@@ -79,8 +79,8 @@ class Blueprint:
         plan = self.architecture
         width = f" at width {plan.width}" if plan.width else ""
         network = {
-            "slices": f"a {plan.encoder}{width} without its last stage, averaged over"
-            f" {'pairs of frames' if plan.motion else 'slices'}",
+            "slices": f"a {plan.encoder}{width} (without the last stages that a small scan does not fill) on each"
+            f" {'pair of frames' if plan.motion else 'slice'}, pooled with more weight at the centre",
             "vit": f"a 3D vision transformer of width {plan.width or VIT_WIDTH} and depth {plan.depth}",
             "video": f"an R(2+1)D-18{width}",
         }[plan.network]

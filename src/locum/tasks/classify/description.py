@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from locum.images.scan import Kind
 from locum.tasks.classify.preparation import Preparation
 from locum.tasks.classify.settings import NetworkName
 
@@ -13,9 +14,13 @@ class Architecture(BaseModel):
     depth: int
     channels: int
     shape: tuple[int, int, int]
-    motion: bool  # Whether neighbours along the first axis are frames.
+    kind: Kind
     classes: int
     projected: int | None = None
+
+    @property
+    def motion(self) -> bool:
+        return self.kind == "clip" and self.shape[0] > 1
 
 
 class Decision(BaseModel):

@@ -12,7 +12,6 @@ from locum.cohort.cache import Cache
 from locum.cohort.patients import Case
 from locum.cohort.table import LeftOut
 from locum.errors import Problems, located
-from locum.networks.classifier import Classifier
 from locum.progress import Progress
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.classify import lessons
@@ -74,18 +73,19 @@ class ClassifyExperiment(Experiment):
         ]
 
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
-        classifier = self._blueprint(is_teacher=stage.kind == "teacher").build()
+        blueprint = self._blueprint(is_teacher=stage.kind == "teacher")
+        pupil = lessons.Pupil(blueprint.build(), blueprint.architecture, self._schedule(stage.kind))
         if stage.start:
-            classifier.load_state_dict(trained[stage.start].state_dict())
-        cases, schedule = training[stage.cohorts[0]], self._schedule(stage.kind)
+            pupil.classifier.load_state_dict(trained[stage.start].state_dict())
+        cases = training[stage.cohorts[0]]
         if stage.kind == "pretrain":
-            return lessons.pretraining(classifier, self._student.architecture, cases, self._cache, schedule)
+            return lessons.pretraining(pupil, cases, self._cache)
         if stage.kind in ("distil", "self_train", "smooth"):
-            return self._distillation(stage, classifier, training, trained)
-        return lessons.supervised(classifier, cases, self._cache, schedule)
+            return self._distillation(stage, pupil, training, trained)
+        return lessons.supervised(pupil, cases, self._cache)
 
     def _distillation(
-        self, stage: Stage, classifier: Classifier, training: Cohorts, trained: Mapping[Stage, nn.Module]
+        self, stage: Stage, pupil: lessons.Pupil, training: Cohorts, trained: Mapping[Stage, nn.Module]
     ) -> Lesson:
         labelled, partners = training[LABELLED], self._data.partners
         unlabelled = [case for case in training.get(TAUGHT, []) if case not in self._teachers_own]
@@ -106,8 +106,7 @@ class ClassifyExperiment(Experiment):
         else:
             targets = lessons.own_targets(opinions(paired, [partners[case] for case in paired]))
         loss = lessons.DistillationLoss(self._settings.alpha, on_features)
-        schedule = self._schedule(stage.kind)
-        return lessons.distillation(classifier, labelled, unlabelled, targets, loss, self._cache, schedule)
+        return lessons.distillation(pupil, labelled, unlabelled, targets, loss, self._cache)
 
     def outputs(self, arm: Arm, network: Network, cases: Sequence[Case]) -> Sequence[Any]:
         return lessons.infer(network, cases, self._cache)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from scipy.special import softmax
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,7 +18,7 @@ from locum.networks.vit import patch_grid, to_patches
 from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.presets import Schedule
 from locum.tasks.contract import Network
-from locum.training.augmentation import jitter
+from locum.training.augmentation import jitter, thin
 from locum.training.loop import Batch, Lesson, Update
 from locum.training.losses import (
     distillation_weight,
@@ -32,17 +31,40 @@ from locum.training.losses import (
 MASKED_SHARE = 0.5
 ALPHA_EPOCHS = 10  # The paper's distillation: α^1 down to α^10.
 SMOOTHING = 0.2  # The control's share of each label that is spread over all classes.
+SLICE_SHARE = 0.4  # Neighbouring slices say much the same, so more patients a second beats more slices.
 UNKNOWN = -1
 INFERENCE_BATCH = 8
 
+Draw = Callable[[np.random.Generator], Mapping[str, np.ndarray]]
 Loss = Callable[[nn.Module, Batch, float], Tensor]
 Targets = Callable[[Case, np.random.Generator], np.ndarray | None]  # What a case is to copy, if anything.
 
 
-def pretraining(
-    classifier: Classifier, architecture: Architecture, cases: Sequence[Case], cache: Cache, schedule: Schedule
-) -> Lesson:
+@dataclass(frozen=True)
+class Pupil:
+    """A network that is about to be trained, and how."""
+
+    classifier: Classifier
+    architecture: Architecture
+    schedule: Schedule
+
+    def lesson(self, draw: Draw, loss: Loss, network: nn.Module | None = None, *, whole: bool = False) -> Lesson:
+        """`network` is the classifier unless given. Unless `whole`, a network over slices sees a sample of them."""
+        plan, schedule = self.architecture, self.schedule
+        is_thinned = not whole and plan.network == "slices" and plan.kind == "volume"
+
+        def augment(batch: Batch) -> Batch:
+            scans = thin(batch["scans"], math.ceil(SLICE_SHARE * plan.shape[0])) if is_thinned else batch["scans"]
+            return {**batch, "scans": jitter(scans, is_volume=plan.kind == "volume")}
+
+        learner = self.classifier if network is None else network
+        update = Update(learner, loss, schedule.learning_rate, schedule.weight_decay, schedule.anneal)
+        return Lesson(draw, augment, [update], self.classifier)
+
+
+def pretraining(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> Lesson:
     """Hides half of the patches, and learns to fill them in."""
+    architecture, schedule = pupil.architecture, pupil.schedule
     shape = architecture.shape
     patches = math.prod(patch_grid(shape))
 
@@ -58,18 +80,17 @@ def pretraining(
     def loss(network: nn.Module, batch: Batch, done: float) -> Tensor:
         return masked_error(network(batch["scans"], batch["visible"]), to_patches(batch["scans"]), batch["visible"])
 
-    autoencoder = masked_autoencoder(classifier.encoder, architecture.channels, shape)
-    return Lesson(draw, _augment, [_update(autoencoder, loss, schedule)], classifier)
+    autoencoder = masked_autoencoder(pupil.classifier.encoder, architecture.channels, shape)
+    return pupil.lesson(draw, loss, autoencoder, whole=True)
 
 
-def supervised(classifier: Classifier, cases: Sequence[Case], cache: Cache, schedule: Schedule) -> Lesson:
-    choose = _balanced(cases, schedule.batch)
+def supervised(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> Lesson:
+    choose = _balanced(cases, pupil.schedule.batch)
 
     def loss(network: nn.Module, batch: Batch, done: float) -> Tensor:
         return functional.cross_entropy(network(batch["scans"])[0], batch["labels"])
 
-    update = _update(classifier, loss, schedule)
-    return Lesson(lambda random: _stack(choose(random), cache), _augment, [update], classifier)
+    return pupil.lesson(lambda random: _stack(choose(random), cache), loss)
 
 
 @dataclass(frozen=True)
@@ -94,28 +115,28 @@ class DistillationLoss:
 
 
 def distillation(
-    classifier: Classifier,
+    pupil: Pupil,
     labelled: Sequence[Case],
     unlabelled: Sequence[Case],
     targets: Targets,
     loss: DistillationLoss,
     cache: Cache,
-    schedule: Schedule,
 ) -> Lesson:
     """The labelled part of each batch is the baseline's. Cases that only the teacher labels are added to it."""
+    classifier, schedule = pupil.classifier, pupil.schedule
     choose = _balanced(labelled, schedule.batch)
     extra = min(schedule.batch, math.ceil(schedule.batch * len(unlabelled) / len(labelled)))
     nothing = np.zeros(classifier.head.in_features if loss.on_features else classifier.head.out_features)
 
     def draw(random: np.random.Generator) -> Mapping[str, np.ndarray]:
-        cases = choose(random) + [unlabelled[random.integers(len(unlabelled))] for _ in range(extra)]
+        cases = choose(random) + [unlabelled[int(random.integers(len(unlabelled)))] for _ in range(extra)]
         taught = [targets(case, random) for case in cases]
         return _stack(cases, cache) | {
             "targets": np.array([nothing if target is None else target for target in taught], np.float32),
             "taught": np.array([target is not None for target in taught]),
         }
 
-    return Lesson(draw, _augment, [_update(classifier, loss, schedule)], classifier)
+    return pupil.lesson(draw, loss)
 
 
 def same_label_targets(opinions: Mapping[Case, np.ndarray]) -> Targets:
@@ -158,12 +179,3 @@ def _balanced(cases: Sequence[Case], batch: int) -> Callable[[np.random.Generato
 def _stack(cases: Sequence[Case], cache: Cache) -> dict[str, np.ndarray]:
     labels = [UNKNOWN if case.stratum is None else case.stratum for case in cases]
     return {"scans": np.stack([cache[case] for case in cases]), "labels": np.array(labels, np.int64)}
-
-
-@torch.no_grad()
-def _augment(batch: Batch) -> Batch:
-    return {**batch, "scans": jitter(batch["scans"])}
-
-
-def _update(network: nn.Module, loss: Loss, schedule: Schedule) -> Update:
-    return Update(network, loss, schedule.learning_rate, schedule.weight_decay, schedule.anneal)
