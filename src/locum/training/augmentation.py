@@ -19,6 +19,8 @@ BRIGHTNESS = 0.2
 SHADING = 0.4
 NOISE = 0.3
 SHADING_KNOTS = 6
+TILES = 8  # To a side.
+MOST_ERASED = 0.5
 
 
 def jitter(scans: Tensor, *, is_volume: bool) -> Tensor:
@@ -47,6 +49,13 @@ def vary_intensity(scans: Tensor, shadings: int) -> Tensor:
     knots = SHADING * torch.randn(len(scans), shadings, SHADING_KNOTS, SHADING_KNOTS, device=scans.device)
     shading = functional.interpolate(knots, scans.shape[3:], mode="bicubic")[:, None]
     return varied + shading + _uniform(scans, NOISE) * torch.randn_like(scans)
+
+
+def erase(scans: Tensor, *, is_volume: bool) -> Tensor:
+    """Blanks up to half of the tiles, so that no one place can carry the answer. A clip's frames lose the same."""
+    chance = torch.rand(len(scans), scans.shape[2] if is_volume else 1, TILES, TILES, device=scans.device)
+    kept = chance >= _uniform(scans, MOST_ERASED).abs()[:, 0]
+    return scans * functional.interpolate(kept.float(), scans.shape[3:])[:, None]
 
 
 def thin(scans: Tensor, count: int) -> Tensor:

@@ -18,7 +18,7 @@ from locum.networks.vit import patch_grid, to_patches
 from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.presets import Schedule
 from locum.tasks.contract import Network
-from locum.training.augmentation import jitter, thin
+from locum.training.augmentation import erase, jitter, thin
 from locum.training.loop import Batch, Lesson, Update
 from locum.training.losses import (
     distillation_weight,
@@ -49,13 +49,15 @@ class Pupil:
     schedule: Schedule
 
     def lesson(self, draw: Draw, loss: Loss, network: nn.Module | None = None, *, whole: bool = False) -> Lesson:
-        """`network` is the classifier unless given. Unless `whole`, a network over slices sees a sample of them."""
+        """`network` is the classifier unless given. Unless scans must stay `whole`, parts of them are withheld."""
         plan, schedule = self.architecture, self.schedule
-        is_thinned = not whole and plan.network == "slices" and plan.kind == "volume"
+        is_volume = plan.kind == "volume"
+        is_thinned = not whole and is_volume and plan.network == "slices"
 
         def augment(batch: Batch) -> Batch:
             scans = thin(batch["scans"], math.ceil(SLICE_SHARE * plan.shape[0])) if is_thinned else batch["scans"]
-            return {**batch, "scans": jitter(scans, is_volume=plan.kind == "volume")}
+            scans = jitter(scans, is_volume=is_volume)
+            return {**batch, "scans": scans if whole else erase(scans, is_volume=is_volume)}
 
         learner = self.classifier if network is None else network
         update = Update(learner, loss, schedule.learning_rate, schedule.weight_decay, schedule.anneal)

@@ -44,7 +44,7 @@ def describe_methods(
     )
     sentences.append(
         f"Classes were drawn equally often, with random rotation (±{DEGREES}°), shift (±{SHIFT:.0%}), zoom"
-        f" (±{ZOOM:.0%}, except of volumes), gamma, contrast, shading and noise ({optimisers})."
+        f" (±{ZOOM:.0%}, except of volumes), gamma, contrast, shading, noise and erased tiles ({optimisers})."
     )
     if settings.folds > 1:
         threshold = " and the threshold (highest Youden index)" if len(data.classes) == 2 else ""
