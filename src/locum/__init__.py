@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from locum.errors import InputError
+from locum.errors import InputError, InputWarning
 
 if TYPE_CHECKING:
     from locum.images.reading import read
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from locum.study.run import train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "evaluate", "load_model", "read", "train"]
+__all__ = ["InputError", "InputWarning", "evaluate", "load_model", "read", "train"]
 
 # Imported on first use, so that `locum --help` does not wait for PyTorch.
 _HOMES = {

@@ -16,6 +16,10 @@ class InputError(Exception):
         return "\n".join(self.problems)
 
 
+class InputWarning(UserWarning):
+    """A file was read, but something about it had to be decided."""
+
+
 class Problems:
     """Gathers problems, so that the user sees all of them at once."""
 

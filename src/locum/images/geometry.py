@@ -11,6 +11,7 @@ from scipy import ndimage
 from locum.errors import InputError
 from locum.images.scan import Scan
 
+AXIAL = 2
 THICK_SLICE_RATIO = 1.5
 MASK_MARGIN = 1.2  # What borders an organ often matters too.
 
@@ -29,7 +30,7 @@ class Region:
         nearest = io_orientation(from_matvec(self.directions))[:, 0].astype(int)
         return replace(self, extent=np.asarray(sides_ras, float)[nearest])
 
-    def around(self, mask: Scan) -> "Region":
+    def around(self, mask: Scan, margin: float = MASK_MARGIN) -> "Region":
         """The box around a mask, which may be on another grid. A 2D mask holds for every frame of a clip."""
         found = ndimage.find_objects((mask.channels > 0).any(axis=0).astype(np.uint8))
         if not found:
@@ -37,7 +38,7 @@ class Region:
         edges = [(axis.start - 0.5, axis.stop - 0.5) for axis in found[0]]
         corners = np.linalg.solve(self.directions, apply_affine(mask.affine, list(product(*edges))).T)
         centre = self.directions @ corners.mean(axis=1)
-        extent = np.ptp(corners, axis=1) * MASK_MARGIN
+        extent = np.ptp(corners, axis=1) * margin
         if mask.kind != "volume":
             centre[0], extent[0] = self.centre[0], self.extent[0]
         return replace(self, centre=centre, extent=extent)
@@ -49,25 +50,54 @@ class Region:
         return from_matvec(steps, self.centre - steps @ ((np.array(shape) - 1) / 2))
 
 
-def whole(scan: Scan) -> Region:
-    """All of a scan. A volume gives the same region however it is stored: flipped or with its axes permuted."""
+def acquired_plane(scan: Scan) -> int:
+    """The RAS axis that a volume's slices are stacked along: axial, unless they are clearly thick along another."""
+    voxel, nearest = voxel_sizes(scan.affine), io_orientation(scan.affine)[:, 0]
+    thickest = max(range(3), key=lambda axis: (scan.shape[axis] == 1, round(voxel[axis], 3), nearest[axis]))
+    is_clear = scan.shape[thickest] == 1 or voxel[thickest] > THICK_SLICE_RATIO * np.median(voxel)
+    return int(nearest[thickest]) if is_clear else AXIAL
+
+
+def whole(scan: Scan, plane: int | None = None) -> Region:
+    """All of a scan, sliced along the RAS axis `plane` or as it was acquired.
+
+    A volume gives the same region however it is stored: flipped or with its axes permuted.
+    """
     voxel = voxel_sizes(scan.affine)
     directions = scan.affine[:3, :3] / voxel
     order = [0, 1, 2]
     if scan.kind == "volume":
         nearest, sign = io_orientation(scan.affine).T
-        order = list(np.argsort(-nearest))  # Axial slices, unless the scan was acquired in another plane.
-        thickest = max(order, key=lambda axis: (scan.shape[axis] == 1, round(voxel[axis], 3)))
-        if scan.shape[thickest] == 1 or voxel[thickest] > THICK_SLICE_RATIO * np.median(voxel):
-            order.sort(key=lambda axis: axis != thickest)
+        across = acquired_plane(scan) if plane is None else plane
+        order.sort(key=lambda axis: (nearest[axis] != across, -nearest[axis]))
         directions = -directions * sign  # As radiologists show it: head or front at the top, right on the left.
     centre = apply_affine(scan.affine, (np.array(scan.shape) - 1) / 2)
     return Region(directions[:, order], centre, (voxel * scan.shape)[order], voxel[order])
 
 
-def contains(scan: Scan, point: np.ndarray) -> bool:
-    index = apply_affine(np.linalg.inv(scan.affine), point)
-    return bool(((index >= -0.5) & (index <= np.array(scan.shape) - 0.5)).all())
+def contains(scan: Scan, points: np.ndarray) -> np.ndarray:
+    index = apply_affine(np.linalg.inv(scan.affine), points)
+    return ((index >= -0.5) & (index <= np.array(scan.shape) - 0.5)).all(axis=-1)
+
+
+def overlap(one: Scan, other: Scan) -> float:
+    """The share of the smaller of two volumes that lies inside the larger, in world space."""
+
+    def share(inner: Scan, outer: Scan) -> float:
+        points = (np.indices((8, 8, 8)).reshape(3, -1).T + 0.5) / 8 * inner.shape - 0.5
+        return float(contains(outer, apply_affine(inner.affine, points)).mean())
+
+    return max(share(one, other), share(other, one))
+
+
+def regrid(
+    array: np.ndarray, affine: np.ndarray, grid: np.ndarray, shape: tuple[int, ...], *, outside: int | None = None
+) -> np.ndarray:
+    """Moves a map to a grid. Given a label for `outside`, it takes the nearest voxel; otherwise it interpolates."""
+    to_index = np.linalg.inv(affine) @ grid
+    if outside is None:
+        return ndimage.affine_transform(array, to_index, output_shape=shape, order=1, mode="nearest")
+    return ndimage.affine_transform(array, to_index, output_shape=shape, order=0, mode="grid-constant", cval=outside)
 
 
 def resample(scan: Scan, grid: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

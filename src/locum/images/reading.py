@@ -1,39 +1,55 @@
-"""Reads volumes, clips and photographs."""
+"""Reads any scan that a path names."""
 
+import warnings
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
-import cv2
-import nibabel
 import numpy as np
 
-from locum.errors import InputError
+from locum.errors import InputError, InputWarning
+from locum.images.choices import Choice, split_choice
+from locum.images.pictures import read_clip, read_photograph
 from locum.images.scan import Scan
+from locum.images.volumes import read_itk, read_nifti
 
-MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
+READERS: dict[str, Callable[[Path, Choice], Scan]] = {
+    **dict.fromkeys([".nii", ".nii.gz"], read_nifti),
+    **dict.fromkeys([".nrrd", ".nhdr", ".mha", ".mhd"], read_itk),
+    **dict.fromkeys([".mp4", ".avi", ".mov"], read_clip),
+    **dict.fromkeys([".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff"], read_photograph),
+}
 
 
 def read(path: str | PathLike[str]) -> Scan:
-    """Reads a NIfTI, NRRD or MHA volume, an MP4, AVI or MOV clip, or a PNG, JPEG, BMP or TIFF photograph."""
-    path = Path(path)
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Correct the path; in a table it is relative to the table.")
-    reader = next((reader for ending, reader in READERS.items() if path.name.lower().endswith(ending)), None)
-    if reader is None or path.is_dir():
-        raise InputError(f"{path} is not a kind of file that Locum reads. Convert it to one of {' '.join(READERS)}.")
+    """Reads a DICOM file or folder, a NIfTI, NRRD or MHA volume, a video clip, or a photograph.
+
+    Where there are several scans, choose one as in `read("export#series=5&echo=2")`. Anything that had to be decided
+    is in the scan's `notices`, and is issued as an `InputWarning`.
+    """
+    scan = read_quietly(Path(path))
+    for notice in scan.notices:
+        warnings.warn(f"{path}: {notice}.", InputWarning, stacklevel=2)
+    return scan
+
+
+def read_quietly(path: Path) -> Scan:
     try:
-        return reader(path)
+        path, choice = split_choice(path)
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Correct the path; in a table it is relative to the table.")
+        name = "" if path.is_dir() else path.name.lower()
+        return next((reader for ending, reader in READERS.items() if name.endswith(ending)), _read_dicom)(path, choice)
     except InputError:
         raise
     except Exception as error:  # Each decoder has its own exceptions for a damaged file.
-        cause = str(error).strip().rpartition("\n")[2]
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
         raise InputError(f"{path} cannot be read ({cause}). Export it again.") from error
 
 
 def read_usable(path: Path) -> Scan:
     """Reads a scan, and refuses one that would give a network nothing, or nonsense."""
-    scan = read(path)
+    scan = read_quietly(path)
     if not np.isfinite(scan.array).all():
         raise InputError(f"{path} holds NaN or infinite values. Replace them, or empty this cell.")
     if scan.array.min() == scan.array.max():
@@ -41,62 +57,9 @@ def read_usable(path: Path) -> Scan:
     return scan
 
 
-def _volume(path: Path, array: np.ndarray, affine: np.ndarray) -> Scan:
-    if array.ndim < 2 or any(side > 1 for side in array.shape[3:]) or array.dtype.kind not in "biuf":
-        raise InputError(
-            f"{path} is not one grey volume: its shape is {array.shape}. Save each volume in its own file."
-        )
-    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
-        raise InputError(f"{path} has no valid voxel size and orientation in its header. Export it again.")
-    return Scan("volume", array.reshape((*array.shape, 1)[:3]), affine)
+def _read_dicom(path: Path, choice: Choice) -> Scan:
+    from locum.images.dicom.series import read_series
 
-
-def _read_nifti(path: Path) -> Scan:
-    image = nibabel.load(path, mmap=False)
-    assert isinstance(image, nibabel.Nifti1Image)
-    scale = MM_PER_UNIT.get(image.header.get_xyzt_units()[0], 1.0)
-    return _volume(path, np.asarray(image.dataobj), np.diag([scale, scale, scale, 1]) @ image.affine)
-
-
-def _read_itk(path: Path) -> Scan:
-    import SimpleITK
-
-    image = SimpleITK.ReadImage(str(path))
-    if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
-        raise InputError(f"{path} is not one grey volume. Save each volume in its own file, and a 2D image as PNG.")
-    to_lps = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
-    affine = np.diag([-1, -1, 1, 1]) @ nibabel.affines.from_matvec(to_lps, image.GetOrigin())
-    return _volume(path, SimpleITK.GetArrayFromImage(image).T, affine)
-
-
-def _read_clip(path: Path) -> Scan:
-    video = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
-    video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-    frames = []
-    while (frame := video.read()[1]) is not None:
-        frames.append(frame)
-    video.release()
-    if not frames:
-        raise ValueError("no frame could be decoded")
-    return Scan("clip", _grey_or_rgb(np.stack(frames)))
-
-
-def _read_photograph(path: Path) -> Scan:
-    if path.suffix.lower() in (".tif", ".tiff") and cv2.imcount(str(path)) > 1:
-        raise InputError(f"{path} has several pages. Save a volume as NIfTI, or a clip as MP4.")
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-    if pixels is None:
-        raise ValueError("it is not a whole image")
-    return Scan("photograph", _grey_or_rgb(pixels))
-
-
-def _grey_or_rgb(bgr: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(bgr[..., 0] if (bgr == bgr[..., :1]).all() else bgr[..., ::-1])
-
-
-READERS: dict[str, Callable[[Path], Scan]] = {
-    **dict.fromkeys([".nii", ".nii.gz"], _read_nifti),
-    **dict.fromkeys([".nrrd", ".mha"], _read_itk),
-    **dict.fromkeys([".mp4", ".avi", ".mov"], _read_clip),
-    **dict.fromkeys([".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff"], _read_photograph),
-}
+    if (scan := read_series(path, choice)) is None:
+        raise InputError(f"{path} holds no DICOM image. Name a DICOM file or folder, or one of {' '.join(READERS)}.")
+    return scan

@@ -1,11 +1,12 @@
 """A scan in memory."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 Kind = Literal["volume", "clip", "photograph"]
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,12 @@ class Scan:
     kind: Kind
     array: np.ndarray
     affine: np.ndarray = field(default_factory=lambda: np.eye(4))
+    in_mm: bool = False  # Whether the file gives a real voxel size, and not a placeholder.
+    header: Any = None  # A NIfTI file's, so that a mask can be written with the same qform and sform.
+    modality: str = ""  # DICOM's.
+    frames: tuple[Any, ...] = ()  # The DICOM frame behind each slice, so that a segmentation can refer to it.
+    sector: np.ndarray | None = None  # Where the picture is, if it has a wide surround that was blanked.
+    notices: tuple[str, ...] = ()  # What had to be decided in reading it.
 
     @property
     def channels(self) -> np.ndarray:

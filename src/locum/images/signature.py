@@ -1,5 +1,6 @@
 """Recognises a scan by its pixels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -9,6 +10,7 @@ from nibabel.orientations import apply_orientation, io_orientation
 from scipy import ndimage
 
 from locum.images.scan import Scan
+from locum.images.traits import Traits, traits_of
 
 SKETCH_SIDE = 32
 
@@ -17,6 +19,11 @@ SKETCH_SIDE = 32
 class Signature:
     digest: str  # Equal for equal pixels, whatever the file's name, format, number type or axis order.
     sketch: np.ndarray  # A unit vector of coarse detail, nearly equal after rescaling or compressing again.
+    traits: Traits
+
+
+def signatures(scans: Mapping[str, Scan]) -> dict[str, Signature]:
+    return {column: signature(scan) for column, scan in scans.items()}
 
 
 def signature(scan: Scan) -> Signature:
@@ -32,4 +39,4 @@ def signature(scan: Scan) -> Signature:
     flattened = grey.mean(axis=int(np.argmin(grey.shape)) if scan.kind == "volume" else 0)
     small = cv2.resize(flattened, (SKETCH_SIDE, SKETCH_SIDE), interpolation=cv2.INTER_AREA)
     detail = (small - ndimage.gaussian_filter(small, 1)).ravel()  # Every head has the same outline; detail differs.
-    return Signature(digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12))
+    return Signature(digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12), traits_of(scan))

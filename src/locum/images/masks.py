@@ -1,0 +1,84 @@
+"""Reads masks as whole-numbered labels."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from nibabel.affines import apply_affine
+from PIL import Image, ImageOps
+
+from locum.errors import InputError
+from locum.images.geometry import contains, overlap
+from locum.images.reading import read_quietly
+from locum.images.scan import Scan
+
+MOST_LABELS = 254
+FEW_LABELS = 3  # So few values are labels, however they are scattered.
+LEAST_COHERENCE = 0.25  # The share of a label that is not its edge. Shading and blur have less.
+ROUNDING = 1e-3
+
+
+def read_mask(path: Path, scan: Scan | None = None) -> Scan:
+    """A palette gives its indices, and a colour its 0xRRGGBB. With a `scan`, the mask must lie on it."""
+    mask = read_quietly(path)
+    array = _picture_labels(path, mask.array) if mask.kind == "photograph" else mask.array
+    _require_labels(path, array)
+    labels = array if array.dtype.kind in "iu" else np.rint(array)
+    mask = replace(mask, array=labels.astype(np.uint8 if labels.max() < 256 else np.int64))
+    if scan:
+        _require_on(mask, scan)
+    return mask
+
+
+def _picture_labels(path: Path, pixels: np.ndarray) -> np.ndarray:
+    """Whatever is transparent is background, and a black stroke on it is a label."""
+    labels = pixels.astype(np.int64) @ (1 << 16, 1 << 8, 1) if pixels.ndim == 3 else pixels
+    with suppress(OSError), Image.open(path) as image:  # What Pillow can't open has no palette.
+        upright = np.asarray(ImageOps.exif_transpose(image))
+        if image.mode == "P":
+            return upright
+        if image.mode in ("LA", "RGBA") and not (alpha := upright[..., -1]).all():
+            return labels * (alpha > 0) if labels[alpha > 0].any() else alpha
+    return labels
+
+
+def _require_labels(path: Path, array: np.ndarray) -> None:
+    values = np.unique(array)
+    is_whole = np.isfinite(values).all() and values.min() >= 0 and np.abs(values - np.rint(values)).max() < ROUNDING
+    if is_whole and (len(values) <= FEW_LABELS or (len(values) <= MOST_LABELS and _is_coherent(array, values))):
+        return
+    shown = ", ".join(f"{value:g}" for value in values[:10]) + (f" ... {values[-1]:g}" if len(values) > 10 else "")
+    raise InputError(
+        f"{path} is grey, not a mask: it has {len(values)} values ({shown}). Save it with one whole number for each"
+        " label, with no smoothing, and not as JPEG."
+    )
+
+
+def _is_coherent(array: np.ndarray, values: np.ndarray) -> bool:
+    """Whether the usual value forms regions: its pixels have a like neighbour along at least two axes."""
+    like = np.zeros(array.shape, np.uint8)
+    for axis in range(array.ndim):
+        np.moveaxis(like, axis, 0)[1:] += np.moveaxis(np.diff(array, axis=axis) == 0, axis, 0)
+    drawn = array > 0
+    number = np.searchsorted(values, array[drawn])
+    counts = np.bincount(number)
+    shares = np.bincount(number, like[drawn] >= 2)[counts > 0] / counts[counts > 0]
+    return bool(np.median(shares) >= LEAST_COHERENCE)
+
+
+def _require_on(mask: Scan, scan: Scan) -> None:
+    if scan.kind != "volume":
+        if mask.kind != "photograph" or mask.shape[1:] != scan.shape[1:]:
+            size = f"{scan.shape[2]} × {scan.shape[1]}"
+            raise InputError(f"the mask must be a picture of the scan's size, {size} pixels.")
+    elif mask.kind != "volume":
+        raise InputError("a volume's mask must be a volume too.")
+    else:
+        drawn = np.argwhere(mask.array)
+        inside = contains(scan, apply_affine(mask.affine, drawn[:: len(drawn) // 1000 + 1]))
+        if (inside.mean() if len(drawn) else overlap(mask, scan)) < 0.5:
+            raise InputError(
+                "the mask lies outside the scan in world space. Check that it is this case's, and that it was saved"
+                " with the scan's position and orientation."
+            )

@@ -1,0 +1,56 @@
+"""Reads video clips and photographs, upright and at their full depth."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from locum.errors import InputError
+from locum.images.choices import Choice, choose
+from locum.images.limits import require_plausible
+from locum.images.scan import Scan
+
+LEAST_DECODED = 0.9  # Of the frames in the header. A clip that was trimmed in an editor has a few fewer.
+
+
+def read_clip(path: Path, choice: Choice) -> Scan:
+    choose(path, [{}], choice)
+    video = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
+    try:
+        if not video.isOpened():
+            raise ValueError("it is not a whole video")
+        video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+        claimed = int(video.get(cv2.CAP_PROP_FRAME_COUNT))
+        sides = [int(video.get(side)) for side in (cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FRAME_WIDTH)]
+        require_plausible(path, (max(claimed, 1), *sides))
+        frames = []
+        while (frame := video.read()[1]) is not None:
+            frames.append(frame)
+    finally:
+        video.release()
+    shortfall = f"only {len(frames)} of its {claimed} frames could be decoded"
+    if len(frames) < max(1, LEAST_DECODED * claimed):
+        raise InputError(f"{path} is truncated: {shortfall}. Export it again.")
+    return Scan("clip", grey_or_rgb(np.stack(frames)[..., ::-1]), notices=(shortfall,) * (len(frames) < claimed))
+
+
+def read_photograph(path: Path, choice: Choice) -> Scan:
+    """OpenCV keeps 16-bit colour, which Pillow does not; Pillow reads a header alone, and notices a cut JPEG."""
+    data = np.fromfile(path, np.uint8)
+    pages = cv2.imcount(str(path)) if path.suffix.lower() in (".tif", ".tiff") else 1
+    page = choose(path, [{"page": str(number)} for number in range(max(pages, 1))], choice)
+    with suppress(UnidentifiedImageError), Image.open(path) as image:  # Such as a TIFF of floats in colour.
+        require_plausible(path, image.size)
+        if image.format == "JPEG":
+            image.load()
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+    pixels = cv2.imdecodemulti(data, flags, range=(page, page + 1))[1][0] if page else cv2.imdecode(data, flags)
+    if pixels is None:
+        raise ValueError("it is not a whole image")
+    return Scan("photograph", grey_or_rgb(pixels[..., ::-1]))
+
+
+def grey_or_rgb(rgb: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(rgb[..., 0] if (rgb == rgb[..., :1]).all() else rgb)

@@ -1,0 +1,68 @@
+"""Corrects a patient's movement between two sequences."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from nibabel.affines import from_matvec, voxel_sizes
+
+from locum.errors import InputError
+from locum.images.geometry import resample, whole
+from locum.images.scan import Scan
+
+LONGEST_SIDE = 96  # Voxels. A rigid fit is found to a fraction of one, so more only costs time.
+LEAST_SIDE = 4  # What ITK's smoothing needs.
+MOST_SHIFT = 0.25  # Of the field of view.
+MOST_DEGREES = 30
+
+
+def rigid_correction(moving: Scan, fixed: Scan) -> np.ndarray:
+    """The world-to-world matrix that puts `moving` on `fixed`, by mutual information from where their headers say."""
+    import SimpleITK
+
+    if moving.kind != "volume" or min(*moving.shape, *fixed.shape) < LEAST_SIDE:
+        raise InputError(f"only volumes of {LEAST_SIDE} slices or more can be registered. Leave out --register.")
+    region = whole(fixed)
+    transform = SimpleITK.Euler3DTransform(region.centre.tolist())
+    method = SimpleITK.ImageRegistrationMethod()
+    method.SetMetricAsMattesMutualInformation(32)
+    method.SetInterpolator(SimpleITK.sitkLinear)
+    method.SetOptimizerAsRegularStepGradientDescent(float(region.voxel.min()), 1e-3, 100, 0.6, 1e-8)
+    method.SetOptimizerScalesFromPhysicalShift()
+    method.SetShrinkFactorsPerLevel([2, 1])
+    method.SetSmoothingSigmasPerLevel([2 * float(region.voxel.min()), 0])
+    method.SetInitialTransform(transform, inPlace=True)
+    method.SetNumberOfWorkUnits(1)  # Threads would sum in a varying order.
+    try:
+        method.Execute(_as_itk(fixed), _as_itk(moving))
+    except RuntimeError as error:
+        raise InputError("registration to the first scan failed. Check that both are this case's.") from error
+
+    rotation, shift = np.reshape(transform.GetMatrix(), (3, 3)), np.array(transform.GetTranslation())
+    degrees = np.degrees(np.arccos(min(1, (np.trace(rotation) - 1) / 2)))
+    if degrees > MOST_DEGREES or np.linalg.norm(shift) > MOST_SHIFT * region.extent.max():
+        raise InputError(
+            f"registration moved it {np.linalg.norm(shift):.0f} mm and {degrees:.0f}° from the first scan, which is"
+            " more than a patient moves. Check that both are this case's."
+        )
+    return np.linalg.inv(from_matvec(rotation, region.centre + shift - rotation @ region.centre))
+
+
+def moved(scan: Scan, correction: np.ndarray) -> Scan:
+    return replace(scan, affine=correction @ scan.affine)
+
+
+def _as_itk(scan: Scan) -> Any:
+    """A small copy in one axis order, so that the result does not depend on how the scan was stored."""
+    import SimpleITK
+
+    region = whole(scan)
+    voxel = np.maximum(region.voxel, region.extent.max() / LONGEST_SIDE)
+    shape = tuple(np.rint(region.extent / voxel).astype(int).clip(LEAST_SIDE))
+    grid = region.grid(shape)
+    [pixels] = resample(scan, grid, shape)
+    image = SimpleITK.GetImageFromArray(np.nan_to_num(pixels, nan=np.nanmin(pixels)).astype(np.float32).T)
+    image.SetSpacing(voxel_sizes(grid).tolist())
+    image.SetDirection(region.directions.ravel().tolist())
+    image.SetOrigin(grid[:3, 3].tolist())
+    return image
