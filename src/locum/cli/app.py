@@ -1,13 +1,16 @@
 """The `locum` command. Each subcommand imports what it needs, so that help comes at once."""
 
+import io
+import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from locum import __version__
-from locum.cli.console import print_findings, print_run, showing_progress
+from locum.cli.console import print_findings, print_run, print_sections, showing_progress
 from locum.errors import InputError
 
 MOST_PROBLEMS_SHOWN = 100
@@ -29,7 +32,7 @@ Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda
 
 @app.command()
 def demo(
-    task: Annotated[str, typer.Argument(help="The task to show.")] = "classify",
+    task: Annotated[str, typer.Argument(help="The task to show: segment or classify.")] = "segment",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. Default: locum-demo.")] = None,
 ) -> None:
     """Run a whole study on synthetic phantoms, with no network."""
@@ -38,6 +41,59 @@ def demo(
 
         run, new_cases = run_demo(task, out, progress)
     print_run(run, new_cases, run.folder.parent / "predictions")
+
+
+@app.command()
+def scan(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A DICOM export, in any layout.")],
+    out: Annotated[Path, typer.Option(metavar="TABLE", help="A new CSV file.")] = Path("cases.csv"),
+    description: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Keep series whose description has this; * is anything.")
+    ] = None,
+    sequence: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN=TEXT", help="As --description, and put them in one column.")
+    ] = None,
+    body_part: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Keep this body part.")] = None,
+    min_age: Annotated[float | None, typer.Option(metavar="YEARS", help="Keep patients from this age.")] = None,
+    max_age: Annotated[float | None, typer.Option(metavar="YEARS", help="Keep patients up to this age.")] = None,
+) -> None:
+    """Draft a table of cases from a DICOM export."""
+    sequences = dict(each.split("=", 1) for each in sequence or [] if "=" in each)
+    if len(sequences) != len(sequence or []):
+        raise InputError("Give --sequence COLUMN=TEXT once for each column, as in --sequence 't2=t2*sag'.")
+    with showing_progress() as progress:
+        from locum.cohort.drafting import Filter, draft_table
+
+        draft = draft_table(
+            folder, out, Filter(description or [], body_part or [], min_age, max_age, sequences), progress
+        )
+    print_sections(
+        {
+            "Columns": [f"{name}: {count} of {len(draft.rows)} studies" for name, count in draft.columns.most_common()],
+            "Left out": [f"{count} scan(s): {reason}" for reason, count in draft.left_out.items()],
+        }
+    )
+    print(f"Table: {out}\nNext:  add your labels or masks, then: locum check {shlex.quote(str(out))}")
+    if draft.damaged:
+        raise InputError(*draft.damaged)
+
+
+@app.command()
+def check(
+    table: Annotated[Path, typer.Argument(metavar="TABLE", help="The cases.")],
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="Count its classes, and seek shortcuts.")] = None,
+    mask: Annotated[str, typer.Option(metavar="COLUMNS", help="Columns of masks, if not named mask or roi.")] = "",
+) -> None:
+    """Read every scan in a table, and report what is there and every problem."""
+    with showing_progress() as progress:
+        from locum.study.checking import check_table
+        from locum.tasks.settings import split_commas
+
+        checked = check_table(table, label, split_commas(mask), progress)
+    print_sections(checked.sections)
+    if checked.problems:
+        raise InputError(*checked.problems)
+    print("No problem was found.")
 
 
 @app.command()
@@ -61,6 +117,8 @@ def predict(
         results = load_model(model, device).predict(table or scans, out, saliency=saliency, progress=progress)
     failures = [result["status"] for result in results if result["status"] != "ok"]
     print(f"Predicted {len(results) - len(failures)} of {len(results)} cases: {out / 'predictions.csv'}")
+    if warned := [result for result in results if result["warning"]]:
+        print(f"{len(warned)} of them have a warning. The first is {warned[0]['case']}: {warned[0]['warning']}")
     if failures:
         raise InputError(*failures)
 
@@ -71,7 +129,8 @@ def evaluate(
     table: Annotated[Path, typer.Argument(metavar="TABLE", help="Labelled cases that the model has not seen.")],
     out: Out,
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The labels, if not named as in training.")
+        str | None,
+        typer.Option("--label", "--mask", metavar="COLUMN", help="The answers, if not named as in training."),
     ] = None,
     subgroups: Annotated[str, typer.Option(metavar="COLUMNS", help="Break the results down by these columns.")] = "",
     allow_seen: Annotated[bool, typer.Option("--allow-seen", help="Score scans that it was trained on, too.")] = False,
@@ -97,6 +156,9 @@ def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder o
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A name that the console can't show must not end the command.
+    warnings.filterwarnings("ignore", module="pydicom|highdicom")  # About tags that have no bearing on the pixels.
     if "train" in sys.argv:  # Building every task's options would double the time that other help takes.
         from locum.cli.train import add_commands
 
@@ -106,7 +168,8 @@ def main() -> None:
     except InputError as error:
         count = len(error.problems)
         lines = [f"{count} problems:"] if count > 1 else []
-        lines += [f"{'  - ' if count > 1 else 'Error: '}{problem}" for problem in error.problems[:MOST_PROBLEMS_SHOWN]]
-        lines += [f"  and {count - MOST_PROBLEMS_SHOWN} more."] if count > MOST_PROBLEMS_SHOWN else []
+        most = count if sys.argv[1] == "check" else MOST_PROBLEMS_SHOWN
+        lines += [f"{'  - ' if count > 1 else 'Error: '}{problem}" for problem in error.problems[:most]]
+        lines += [f"  and {count - most} more, which 'locum check' lists."] if count > most else []
         print(*lines, sep="\n", file=sys.stderr)
         sys.exit(2)

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
@@ -72,6 +72,12 @@ def showing_progress() -> Iterator[Progress]:
     )
     with rich.progress.Progress(*columns, console=rich.console.Console(stderr=True), transient=True) as bar:
         yield Bar(bar)
+
+
+def print_sections(sections: Mapping[str, Sequence[str]]) -> None:
+    for title, lines in sections.items():
+        if lines:
+            print(title, *(f"  {line}" for line in lines), "", sep="\n")
 
 
 def print_findings(findings: Mapping[str, Any]) -> None:

@@ -32,7 +32,7 @@ def _command(task: str) -> Callable[..., None]:
         print_run(run, Path("new-cases.csv"), Path("predictions"))
 
     config = typer.Option(None, metavar="FILE", help="Settings from a TOML file.", rich_help_panel="Study")
-    parameters = [_parameter(name, field) for name, field in settings_class.model_fields.items()]
+    parameters = [_parameter(field.alias or name, field) for name, field in settings_class.model_fields.items()]
     parameters.append(Parameter("config", Parameter.KEYWORD_ONLY, default=config, annotation=Path | None))
     command.__dict__["__signature__"] = Signature(parameters)
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

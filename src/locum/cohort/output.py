@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
@@ -44,5 +45,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+    if isinstance(value, float) and math.isnan(value):
+        return ""
     is_formula = isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) and not re.fullmatch(r"-\d+", value)
     return f"'{value}" if is_formula else value

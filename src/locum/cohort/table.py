@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from locum.cohort.datasets import TEST, dataset_lines, find_description
 from locum.errors import InputError, Problems, listed, suggestion
 
 SEPARATORS = ",;\t|"
@@ -43,7 +45,13 @@ class Row:
         return self["patient"] or self.case
 
     def path(self, column: str) -> Path:
-        return self.table.parent / self[column].replace("\\", "/")
+        """macOS stores an accent apart from its letter and other systems do not, so either spelling is found."""
+        written = self[column].replace("\\", "/")
+        forms = [
+            self.table.parent / each
+            for each in (written, *(unicodedata.normalize(form, written) for form in ("NFC", "NFD")))
+        ]
+        return next((path for path in forms if os.path.exists(str(path).partition("#")[0])), forms[0])  # noqa: PTH110
 
     def place(self, column: str | None = None) -> str:
         row = f"{self.table}, row {self.number} (case {self.case})" if self.number else f"case {self.case}"
@@ -89,15 +97,21 @@ def with_cells(rows: Iterable[Row], columns: Sequence[str], table: str) -> tuple
 def row_of_scans(paths: Mapping[str, str | Path]) -> Row:
     """One case without a table, named after its first file."""
     cells = {folded(column): str(path) for column, path in paths.items()}
-    first = Path(next(iter(cells.values())).removesuffix(".gz"))
-    return Row(Path(), None, {"case": first.stem} | cells)
+    first = Path(next(iter(cells.values())).partition("#")[0].removesuffix(".gz"))
+    return Row(Path(), None, {"case": first.stem or "case"} | cells)
 
 
 def read_table(path: Path, problems: Problems) -> Table:
-    """Reads CSV, TSV or XLSX. Raises if there is no table to be had; faults of single rows go to `problems`."""
-    if not path.is_file():
-        raise InputError(f"The table {path} does not exist, or is a folder. Name a CSV, TSV or XLSX file.")
-    readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _splittings(path)
+    """Reads CSV, TSV, XLSX or a data set's folder. Raises if there is none; single rows' faults go to `problems`."""
+    if description := find_description(path):
+        readings, path = [dataset_lines(description, test=path.name == TEST)], description
+    elif not path.is_file():
+        raise InputError(
+            f"The table {path} does not exist, or is a folder with no dataset.json. Name a CSV, TSV or XLSX file;"
+            " 'locum scan' drafts one from a DICOM export."
+        )
+    else:
+        readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _splittings(path)
     candidates = [lines for lines in map(_from_header, readings) if lines]
     if not candidates:
         raise InputError(f"{path} has no header with a column 'case'. Add one, with a name for each row.")

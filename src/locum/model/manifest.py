@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt
 
 from locum.errors import InputError
+from locum.model.familiarity import Ranges
 
 MODEL_FORMAT = 1
 MANIFEST = "model.json"
@@ -42,6 +43,7 @@ class Manifest(BaseModel):
     networks: PositiveInt
     description: dict[str, Any]
     seen: SeenScans
+    familiar: dict[str, Ranges]  # By column.
 
 
 def network_file(folder: Path, number: int) -> Path:

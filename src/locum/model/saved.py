@@ -11,6 +11,8 @@ from safetensors import SafetensorError
 from locum.cohort.output import create, file_stem, require_unused, write_csv
 from locum.cohort.table import Row, folded, read_table, row_of_scans
 from locum.errors import InputError, Problems, listed
+from locum.images.traits import Traits, traits_of
+from locum.model.familiarity import doubts
 from locum.model.manifest import MANIFEST, MODEL_FORMAT, Manifest, network_file, read_versioned
 from locum.progress import Progress
 from locum.tasks import find_task
@@ -39,6 +41,8 @@ class Model:
         """
         progress = progress or Progress()
         folder = None if out is None else Path(out)
+        if saliency and not self.predictor.has_saliency:
+            raise InputError(f"A {self.manifest.task} model has no saliency map. Leave out --saliency.")
         if saliency and folder is None:
             raise InputError("Saliency maps are files, so they need `out`.")
         rows = self._rows(cases)
@@ -51,14 +55,22 @@ class Model:
             results.append(self._predict_row(row, folder, saliency))
             progress.advance()
         if folder:
-            columns = ["case", "status", "warning", *self.predictor.writes, *(["saliency"] if saliency else [])]
-            write_csv(folder / "predictions.csv", results, columns)
+            columns = [
+                "case",
+                "status",
+                "warning",
+                *self.predictor.writes,
+                *(name for each in results for name in each),
+            ]
+            write_csv(folder / "predictions.csv", results, list(dict.fromkeys(columns)))
         return results
 
     def _rows(self, cases: Location | Mapping[str, Location]) -> list[Row]:
         if isinstance(cases, Mapping):
-            if set(map(folded, cases)) != set(map(folded, self.predictor.reads)):
-                raise InputError(f"This model reads {listed(self.predictor.reads)}, but was given {listed(cases)}.")
+            needed, optional = self.predictor.reads, self.predictor.may_read
+            if set(map(folded, cases)) - set(map(folded, optional)) != set(map(folded, needed)):
+                extras = f" (and {listed(optional)}, if given)" if optional else ""
+                raise InputError(f"This model reads {listed(needed)}{extras}, but was given {listed(cases)}.")
             return [row_of_scans({column: Path(path) for column, path in cases.items()})]
         problems = Problems()
         table = read_table(Path(cases), problems)
@@ -75,7 +87,18 @@ class Model:
             predicted = self.predictor.predict(row, self.networks, stem, saliency=saliency)
         except InputError as error:
             return result | {"status": " ".join(error.problems)}
-        return result | {name: value.name if isinstance(value, Path) else value for name, value in predicted.items()}
+        cells = {name: value.name if isinstance(value, Path) else value for name, value in predicted.cells.items()}
+        traits = {column: traits_of(scan) for column, scan in predicted.scans.items()}
+        return result | cells | {"warning": " ".join([*self.warnings(traits), *predicted.warnings])}
+
+    def warnings(self, traits: Mapping[str, Traits]) -> list[str]:
+        """Why a result from these scans is to be distrusted."""
+        found = []
+        for column, each in traits.items():
+            found += [f"'{column}': {notice}." for notice in each.notices]
+            if reasons := doubts(each, self.manifest.familiar.get(folded(column), {})):
+                found.append(f"'{column}' is unlike the training scans: {'; '.join(reasons)}.")
+        return found
 
 
 def load_model(folder: Location, device: str = "auto") -> Model:

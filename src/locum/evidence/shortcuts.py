@@ -1,0 +1,41 @@
+"""Whether a label can be guessed from facts that have nothing to do with the anatomy."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from locum.evidence.classification import auc
+from locum.evidence.estimates import Figures, Outcomes, Results, estimate
+
+FOLDS = 5
+
+
+def guess_labels(facts: Mapping[str, np.ndarray], labels: np.ndarray, patients: np.ndarray) -> dict[str, Figures]:
+    """The AUC of logistic regression on each group of facts (cases × numbers) and on all, cross-validated by patient.
+
+    Empty if some class has too few patients to say.
+    """
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    classes = np.unique(labels)
+    if len(classes) < 2 or min(len(set(patients[labels == each])) for each in classes) < FOLDS:
+        return {}
+    splits = list(StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0).split(labels, labels, patients))
+    model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=1000))
+
+    def mean_auc(results: Results, weights: np.ndarray) -> dict[str, np.ndarray]:
+        by_class = [auc(labels == each, results["chances"][:, at], weights) for at, each in enumerate(classes)]
+        return {"auc": np.mean(by_class, axis=0)}
+
+    varying = {name: values for name, values in facts.items() if np.ptp(values, axis=0).max() > 1e-6}
+    if len(varying) > 1:
+        *others, last = varying
+        varying[f"{', '.join(others)} and {last} together"] = np.hstack(list(varying.values()))
+    figures = {}
+    for name, values in varying.items():
+        chances = cross_val_predict(model, values.round(4), labels, cv=splits, method="predict_proba")
+        figures[name] = estimate(Outcomes(patients, [{"chances": chances}], [np.zeros(len(labels))]), mean_auc)["auc"]
+    return figures

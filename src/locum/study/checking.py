@@ -1,0 +1,181 @@
+"""Reads all that a table names, and says what is in it and what is wrong with it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from locum.cohort.copies import same_images
+from locum.cohort.patients import Case, link_patients
+from locum.cohort.table import Row, Table, folded, folded_value, read_table
+from locum.errors import InputError, Problems, located
+from locum.images.choices import split_choice
+from locum.images.masks import read_mask
+from locum.images.reading import READERS, read_usable
+from locum.images.scan import Scan
+from locum.images.signature import Signature, signature
+from locum.progress import Progress
+from locum.study.shortcuts import find_shortcuts
+
+MASK_COLUMNS = ("mask", "roi", "vessels", "seg", "segmentation")
+NOT_SCANS = (".csv", ".tsv", ".txt", ".json", ".xlsx")
+ROWS_SAMPLED = 50
+
+
+@dataclass
+class _Found:
+    scans: dict[str, Signature] = field(default_factory=dict)
+    masks: dict[str, list[int]] = field(default_factory=dict)  # Each one's labels.
+    problems: Problems = field(default_factory=Problems)
+
+
+@dataclass(frozen=True)
+class Checked:
+    sections: dict[str, list[str]]
+    problems: list[str]
+
+
+def check_table(path: Path, label: str | None, masks: Sequence[str], progress: Progress) -> Checked:
+    """Columns of paths are found by their cells. Those in `masks`, or with a mask's usual name, are read as masks."""
+    problems = Problems()
+    table = read_table(path, problems)
+    problems.add(*table.missing([*masks, *filter(None, [label])]))
+    columns = [column for column in table.columns if _holds_paths(table, column)]
+    mask_columns = [column for column in columns if column in (*MASK_COLUMNS, *map(folded, masks))]
+    scan_columns = [column for column in columns if column not in mask_columns]
+    if not scan_columns:
+        problems.add(f"{path} has no column of scans that exist. Paths are relative to the table.")
+
+    looked = progress.in_parallel("Reading", lambda row: _look(row, scan_columns, mask_columns), table.rows)
+    found = dict(zip(table.rows, looked, strict=True))
+    problems.add(*(problem for each in looked for problem in each.problems.found))
+    sections = {
+        "Cases": [_count(table.rows) + ("" if table.has("patient") else ", with no patient column")],
+        "Scans": [line for column in scan_columns for line in _describe_scans(column, found, problems)],
+        "Masks": [_describe_masks(column, found) for column in mask_columns],
+        "Duplicate images": _duplicates(found) or ["none"],
+        "Notices": [
+            f"{row.place(column)}: {notice}."
+            for row, each in found.items()
+            for column, scan in each.scans.items()
+            for notice in scan.traits.notices
+        ],
+    }
+    if label and table.has(label):
+        sections |= _describe_labels(label, found)
+    return Checked({name: lines for name, lines in sections.items() if lines}, problems.found)
+
+
+def _count(rows: Sequence[Row]) -> str:
+    return f"{len(rows)} cases of {len({folded_value(row.patient) for row in rows})} patients"
+
+
+def _holds_paths(table: Table, column: str) -> bool:
+    rows = [row for row in table.rows if row[column]]
+    rows = rows[:: len(rows) // ROWS_SAMPLED + 1]
+
+    def is_scan(row: Row) -> bool:
+        name = row[column].lower().partition("#")[0]
+        if name.endswith((*READERS, ".dcm")):
+            return "://" not in name
+        try:
+            return (
+                not name.endswith(NOT_SCANS) and name.strip("./") != "" and split_choice(row.path(column))[0].exists()
+            )
+        except (InputError, OSError):
+            return "#" in row[column]
+
+    # A folder is often named after its case, patient or class, and those columns do not point to a scan.
+    is_repeated = len({row[column] for row in rows}) < len(rows) / 2 and not any("/" in row[column] for row in rows)
+    return column not in ("case", "patient") and not is_repeated and any(map(is_scan, rows))
+
+
+def _look(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]) -> _Found:
+    found = _Found()
+    first: Scan | None = None
+    for column in filter(row.__getitem__, [*scan_columns, *mask_columns]):
+        with found.problems.gathering(), located(row.place(column)):
+            if column in mask_columns:
+                found.masks[column] = [value for value in np.unique(read_mask(row.path(column), first).array) if value]
+            else:
+                scan = read_usable(row.path(column))
+                found.scans[column], first = signature(scan), first or scan
+    return found
+
+
+def _describe_scans(column: str, found: dict[Row, _Found], problems: Problems) -> Iterator[str]:
+    traits = {row: each.scans[column].traits for row, each in found.items() if column in each.scans}
+    kinds = Counter(each.kind for each in traits.values())
+    counts = [f"{count} {kind}(s)" for kind, count in kinds.most_common()]
+    yield f"{column}: {', '.join([*counts, *_absences(column, found, len(traits))])}"
+    for usual, _ in kinds.most_common(1):
+        for row, each in traits.items():
+            if each.kind != usual:
+                problems.add(f"{row.place(column)}: this is a {each.kind}. Give a {usual}, as in other rows.")
+        yield f"  size     {_ranges([each.shape for each in traits.values()])} (slices or frames × rows × columns)"
+        spacings = [each.spacing for each in traits.values() if each.spacing]
+        if usual == "volume":
+            known = [f"{_ranges(spacings)} mm"] if spacings else []
+            unknown = [f"unknown in {len(traits) - len(spacings)}"] if len(spacings) < len(traits) else []
+            yield f"  spacing  {', '.join(known + unknown)}"
+
+
+def _describe_masks(column: str, found: dict[Row, _Found]) -> str:
+    masks = [each.masks[column] for each in found.values() if column in each.masks]
+    labels = Counter(value for mask in masks for value in mask)
+    counts = [
+        f"{len(masks)} mask(s)",
+        f"{sum(not mask for mask in masks)} empty",
+        *_absences(column, found, len(masks)),
+    ]
+    return f"{column}: {', '.join(counts)}; " + ", ".join(
+        f"label {value} in {labels[value]}" for value in sorted(labels)
+    )
+
+
+def _absences(column: str, found: dict[Row, _Found], usable: int) -> list[str]:
+    named = sum(bool(row[column]) for row in found)
+    return [
+        f"{count} {what}" for what, count in (("missing", len(found) - named), ("refused", named - usable)) if count
+    ]
+
+
+def _ranges(values: Sequence[Sequence[float]]) -> str:
+    ends = [(f"{low:.4g}", f"{high:.4g}") for low, high in zip(np.min(values, 0), np.max(values, 0), strict=True)]
+    return " × ".join(low if low == high else f"{low}–{high}" for low, high in ends)
+
+
+def _duplicates(found: dict[Row, _Found]) -> list[str]:
+    """Two scans of one case count only if they are the very same: one before contrast is much like one after."""
+    scans = [(row, column, scan) for row, each in found.items() for column, scan in each.scans.items()]
+    lines: dict[tuple[Row, Row], list[str]] = defaultdict(list)
+    for one, other in sorted(same_images([scan for *_, scan in scans])):
+        (row, column, scan), (its_row, its_column, its_scan) = scans[one], scans[other]
+        is_exact = scan.digest == its_scan.digest
+        if is_exact or row is not its_row:
+            lines[row, its_row].append(f"{column} {'=' if is_exact else 'is nearly'} {its_column}")
+    return [
+        f"{row.case} and {other.case}: {', '.join(pairs)}"
+        + ("" if folded_value(row.patient) == folded_value(other.patient) else "; their patient ids differ")
+        for (row, other), pairs in lines.items()
+    ]
+
+
+def _describe_labels(label: str, found: dict[Row, _Found]) -> dict[str, list[str]]:
+    classes = defaultdict(list)
+    for row in found:
+        classes[folded_value(row[label])].append(row)
+    balance = [f"{rows[0][label] or '(no label)'}: {_count(rows)}" for _, rows in sorted(classes.items())]
+    cases = [
+        Case(row, found[row].scans, number)
+        for number, (name, rows) in enumerate(sorted(classes.items()))
+        for row in rows
+        if name and found[row].scans
+    ]
+    if not cases:
+        return {"Labels": balance}
+    shortcuts = find_shortcuts(cases, link_patients(cases).of)
+    figures = [f"  {name}: AUC {each['value']:.2f}" for name, each in shortcuts["auc"].items()]
+    return {"Labels": balance, "Shortcuts": [shortcuts["summary"], *figures]}

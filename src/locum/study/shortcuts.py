@@ -1,0 +1,45 @@
+"""Looks for a way to the label that bypasses the anatomy, and says so in words."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from locum.cohort.patients import Case
+from locum.cohort.table import folded_value
+from locum.evidence.shortcuts import guess_labels
+from locum.tasks.contract import Json
+
+SITE = "site"
+
+
+def find_shortcuts(cases: Sequence[Case], patients: Mapping[Case, int]) -> Json:
+    """The cases' strata are their labels. Only the columns that every case has are looked at."""
+    columns = [column for column in cases[0].signatures if all(column in case.signatures for case in cases)]
+    traits = [[case.signatures[column].traits for column in columns] for case in cases]
+    facts = {
+        "spacing": np.log([[each.spacing or (1, 1, 1) for each in row] for row in traits]),
+        "size": np.log([[each.shape for each in row] for row in traits]),
+        "mean intensity": np.arcsinh([[each.mean for each in row] for row in traits]),
+    }
+    sites = np.array([folded_value(case.row[SITE]) for case in cases])
+    facts = {name: values.reshape(len(cases), -1) for name, values in facts.items() if columns}
+    facts[SITE] = (sites[:, None] == np.unique(sites)).astype(float)
+    labels, people = np.array([case.stratum for case in cases]), np.array([patients[case] for case in cases])
+    figures = guess_labels(facts, labels, people)
+    found = {name: each for name, each in figures.items() if each["value"] is not None and each["low"] > 0.5}
+    return {"found": bool(found), "summary": _summary(figures, found), "auc": figures}
+
+
+def _summary(figures: Mapping[str, Json], found: Mapping[str, Json]) -> str:
+    if not figures:
+        return "No shortcut could be sought: a class has too few patients, or the scans do not differ in such ways."
+    if not found:
+        return f"No shortcut was found: the label could not be guessed from {list(figures)[-1]}."
+    ways = "; ".join(
+        f"{name} (AUC {each['value']:.2f}, 95% interval {each['low']:.2f} to {each['high']:.2f})"
+        for name, each in found.items()
+    )
+    return (
+        f"The label can be guessed without looking at the anatomy, from {ways}. A model may learn this shortcut, and"
+        " then fail at another hospital."
+    )
