@@ -1,11 +1,9 @@
 """A 2D network from timm, applied to each slice or each pair of frames."""
 
-from typing import Any
-
-import timm
 import torch
 from torch import Tensor
 
+from locum.networks.backbones import timm_features
 from locum.networks.classifier import Encoder
 
 LEAST_MAP_SIDE = 7  # What ImageNet networks end on.
@@ -19,25 +17,24 @@ class SliceEncoder(Encoder):
     """Leaves out up to two last stages, which hold most of the weights and would see little of a small scan.
 
     With `motion`, each input is a frame, the next one, and their difference. `width` narrows a ResNet.
+    One that is `turned` in training averages four quarter turns when it predicts.
     """
 
-    def __init__(self, name: str, channels: int, side: int, width: int | None, *, motion: bool) -> None:
+    def __init__(self, name: str, channels: int, side: int, width: int | None, *, motion: bool, turned: bool) -> None:
         super().__init__()
-        self.motion = motion
+        self.motion, self.turned = motion, turned
         left_out = sum(side < LEAST_MAP_SIDE * stride for stride in (32, 16))
-        narrowed: dict[str, Any] = {"channels": tuple(width * 2**stage for stage in range(4))} if width else {}
-        features: Any = timm.create_model(
-            name,
-            in_chans=3 * channels if motion else channels,
-            features_only=True,
-            feature_cls="getter",
-            out_indices=(-1 - left_out,),
-            **narrowed,
-        )
+        features = timm_features(name, 3 * channels if motion else channels, width, (-1 - left_out,))
         self.backbone, self.stage = features.model, features.out_indices
         self.width = features.feature_info.channels()[0]
 
     def forward(self, scans: Tensor) -> Tensor:
+        if self.training or not self.turned:
+            return self._features(scans)
+        views = [self._features(scans.rot90(turn, (3, 4))).rot90(-turn, (3, 4)) for turn in range(4)]
+        return torch.stack(views).mean(dim=0)
+
+    def _features(self, scans: Tensor) -> Tensor:
         if self.motion:
             before, after = scans[:, :, :-1], scans[:, :, 1:]
             scans = torch.cat([before, after, before - after], dim=1)

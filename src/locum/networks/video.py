@@ -3,9 +3,10 @@
 from collections import OrderedDict
 
 from torch import Tensor, nn
-from torchvision.models.video.resnet import BasicBlock, Conv2Plus1D
+from torchvision.models.video.resnet import BasicBlock
 
 from locum.networks.classifier import Encoder
+from locum.networks.convolution import Conv3d
 
 
 class VideoResNet(Encoder):
@@ -19,7 +20,7 @@ class VideoResNet(Encoder):
             nn.Conv3d(channels, between, (1, 7, 7), (1, 2, 2), (0, 3, 3), bias=False),
             nn.BatchNorm3d(between),
             nn.ReLU(inplace=True),
-            nn.Conv3d(between, width, (3, 1, 1), 1, (1, 0, 0), bias=False),
+            Conv3d(between, width, (3, 1, 1), 1, (1, 0, 0), bias=False),
             nn.BatchNorm3d(width),
             nn.ReLU(inplace=True),
         )
@@ -37,10 +38,19 @@ class VideoResNet(Encoder):
         return self.backbone(scans)
 
 
+def _space_then_time(before: int, after: int, between: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv3d(before, between, (1, 3, 3), (1, stride, stride), (0, 1, 1), bias=False),
+        nn.BatchNorm3d(between),
+        nn.ReLU(inplace=True),
+        Conv3d(between, after, (3, 1, 1), (stride, 1, 1), (1, 0, 0), bias=False),
+    )
+
+
 def _layer(before: int, after: int) -> nn.Sequential:
     if before == after:
-        first = BasicBlock(before, after, Conv2Plus1D)
+        first = BasicBlock(before, after, _space_then_time)
     else:
         shortcut = nn.Sequential(nn.Conv3d(before, after, 1, stride=2, bias=False), nn.BatchNorm3d(after))
-        first = BasicBlock(before, after, Conv2Plus1D, stride=2, downsample=shortcut)
-    return nn.Sequential(first, BasicBlock(after, after, Conv2Plus1D))
+        first = BasicBlock(before, after, _space_then_time, stride=2, downsample=shortcut)
+    return nn.Sequential(first, BasicBlock(after, after, _space_then_time))

@@ -60,7 +60,8 @@ def take_steps(lesson: Lesson, steps: int, seed: int, fabric: Fabric) -> Iterato
         for update, (network, optimiser) in zip(lesson.updates, learners, strict=True):
             optimiser.param_groups[0]["lr"] = update.rate_at(step, steps)
             optimiser.zero_grad()
-            loss = update.loss(network, augmented, step / steps)
+            with fabric.autocast():  # For a frozen teacher that the loss runs.
+                loss = update.loss(network, augmented, step / steps)
             fabric.backward(loss)
             optimiser.step()
             losses.append(loss.item())

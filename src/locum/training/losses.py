@@ -1,7 +1,10 @@
-"""Losses for distillation and masked pre-training."""
+"""Losses for segmentation, distillation and masked pre-training."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def distillation_weight(alpha: float, done: float, epochs: int) -> float:
@@ -28,3 +31,25 @@ def masked_error(predicted: Tensor, patches: Tensor, visible: Tensor) -> Tensor:
     """The mean squared error over hidden patches. `visible` lists the others, as batch × count."""
     error = (predicted - patches).square().mean(dim=2)
     return mean_over(error, torch.ones_like(error).scatter(1, visible, 0))
+
+
+def dice_and_entropy(logits: Tensor, labels: Tensor, unknown: int) -> Tensor:
+    """Cross-entropy plus 1 − soft Dice over the foreground classes, on the voxels whose label is known.
+
+    Dice is taken over the whole batch, since most patches hold none of a small lesion.
+    """
+    logs, known = logits.float().log_softmax(dim=1), labels != unknown
+    classes = torch.arange(logits.shape[1], device=logits.device).view(-1, *[1] * (labels.ndim - 1))
+    truth = labels[:, None] == classes
+    entropy = -(logs * truth).sum() / known.sum().clamp(min=1)
+    voxels = (0, *range(2, logits.ndim))
+    predicted, truth = logs[:, 1:].exp() * known[:, None], truth[:, 1:]
+    dice = (2 * (predicted * truth).sum(voxels) + 1) / (predicted.sum(voxels) + truth.sum(voxels) + 1)
+    return entropy + 1 - dice.mean()
+
+
+def layer_transfer(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
+    """Cross-entropy between the logits, which come first, plus the mean squared error of each further layer."""
+    entropy = -(teacher[0].float().softmax(dim=1) * student[0].float().log_softmax(dim=1)).sum(dim=1).mean()
+    errors = (functional.mse_loss(ours, theirs) for ours, theirs in zip(student[1:], teacher[1:], strict=True))
+    return sum(errors, entropy)

@@ -12,8 +12,34 @@ from torch import Tensor, nn
 from locum.errors import InputError
 
 Weights = Mapping[str, Tensor]
+IMAGENET = "resnet18.a1_in1k"
 KINETICS = "kinetics400"
 KINETICS_SHA256_PREFIX = "91a641e6"  # As in the published file's name.
+
+
+def is_file(source: str) -> bool:
+    return Path(source).is_file() or source.lower().endswith((".safetensors", ".pt", ".pth", ".bin", ".ckpt"))
+
+
+def source_named(given: str) -> str:
+    """A file's path as it is, or a name in its one spelling."""
+    return given if is_file(given) else given.lower().removeprefix("timm/")
+
+
+def timm_encoder(source: str) -> str:
+    """The timm network that weights are for. A file, or none, is taken to be for the standard one."""
+    return (IMAGENET if source in ("none", KINETICS) or is_file(source) else source).partition(".")[0]
+
+
+def describe_source(source: str) -> str:
+    """It goes in the report, so it names no path."""
+    return "weights in a local file" if is_file(source) else f"{'random' if source == 'none' else source} weights"
+
+
+def get_weights(source: str) -> Weights | None:
+    if source == "none":
+        return None
+    return read_weights(Path(source)) if is_file(source) else fetch_weights(source)
 
 
 def fetch_weights(name: str) -> Weights:

@@ -1,11 +1,7 @@
 """Builds the classifier that a study or a saved model describes, and finds its initial weights."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-import timm
-
-from locum.errors import InputError
 from locum.networks.classifier import Classifier, Encoder
 from locum.networks.slices import SliceEncoder
 from locum.networks.video import VideoResNet
@@ -13,9 +9,17 @@ from locum.networks.vit import VisionTransformer
 from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.preparation import Preparation
 from locum.tasks.classify.settings import NetworkName
-from locum.training.weights import KINETICS, Weights, fetch_weights, load_pretrained, read_weights
+from locum.training.weights import (
+    IMAGENET,
+    KINETICS,
+    Weights,
+    describe_source,
+    get_weights,
+    load_pretrained,
+    source_named,
+    timm_encoder,
+)
 
-IMAGENET = "resnet18.a1_in1k"
 STANDARD_WEIGHTS = {"slices": IMAGENET, "video": KINETICS, "vit": "none"}  # The paper's ViT starts from random.
 VIT_WIDTH = 768
 VIDEO_WIDTH = 64
@@ -30,10 +34,10 @@ def _encoder(plan: Architecture) -> Encoder:
         return VisionTransformer(plan.channels, plan.shape, plan.width or VIT_WIDTH, plan.depth)
     if plan.network == "video":
         return VideoResNet(plan.channels, plan.width or VIDEO_WIDTH)
-    # Only timm's own list: given a hub's address or a folder, it would download or read from there.
-    if plan.encoder not in timm.list_models():
-        raise InputError(f"timm has no network named '{plan.encoder}'.")
-    return SliceEncoder(plan.encoder, plan.channels, max(plan.shape[1:]), plan.width, motion=plan.motion)
+    assert plan.encoder
+    return SliceEncoder(
+        plan.encoder, plan.channels, max(plan.shape[1:]), plan.width, motion=plan.motion, turned=plan.turned
+    )
 
 
 @dataclass
@@ -48,12 +52,10 @@ class Blueprint:
     def of(
         cls, network: NetworkName, weights: str | None, width: int | None, depth: int, scans: Preparation, classes: int
     ) -> "Blueprint":
-        source = weights or STANDARD_WEIGHTS[network]
-        source = source if _is_file(source) else source.lower().removeprefix("timm/")
-        is_timm_name = source not in ("none", KINETICS) and not _is_file(source)
+        source = source_named(weights or STANDARD_WEIGHTS[network])
         architecture = Architecture(
             network=network,
-            encoder=(source if is_timm_name else IMAGENET).partition(".")[0] if network == "slices" else None,
+            encoder=timm_encoder(source) if network == "slices" else None,
             width=width,
             depth=depth,
             channels=scans.channels,
@@ -65,8 +67,7 @@ class Blueprint:
 
     def fetch(self) -> None:
         """Gets the weights, and checks that they fit."""
-        if self.source != "none":
-            self._weights = read_weights(Path(self.source)) if _is_file(self.source) else fetch_weights(self.source)
+        self._weights = get_weights(self.source)
         self.build()
 
     def build(self) -> Classifier:
@@ -84,10 +85,4 @@ class Blueprint:
             "vit": f"a 3D vision transformer of width {plan.width or VIT_WIDTH} and depth {plan.depth}",
             "video": f"an R(2+1)D-18{width}",
         }[plan.network]
-        if self.source == "none":
-            return f"{network}, from random weights"
-        return f"{network}, from {'weights in a local file' if _is_file(self.source) else f'{self.source} weights'}"
-
-
-def _is_file(source: str) -> bool:
-    return Path(source).is_file() or source.lower().endswith((".safetensors", ".pt", ".pth", ".bin", ".ckpt"))
+        return f"{network}, from {describe_source(self.source)}"

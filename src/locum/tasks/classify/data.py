@@ -141,10 +141,11 @@ def read_data(settings: ClassifySettings, problems: Problems, progress: Progress
 
 def _crops(settings: ClassifySettings) -> tuple[Crop, Crop]:
     """A paired teacher that also reads the student's scans looks at the same region, unless it has its own."""
-    crop = Crop(roi=settings.roi, box=settings.box, centre=settings.centre)
-    own = Crop(roi=settings.teacher_roi, box=settings.teacher_box, centre=settings.teacher_centre)
+    sector = not settings.keep_surround
+    crop = Crop(roi=settings.roi, box=settings.box, centre=settings.centre, sector=sector)
+    own = Crop(roi=settings.teacher_roi, box=settings.teacher_box, centre=settings.teacher_centre, sector=sector)
     overlaps = not settings.teacher_cases and folded(settings.inputs[0]) in map(folded, settings.teacher_inputs)
-    return crop, crop if overlaps and own == Crop() else own
+    return crop, crop if overlaps and own == Crop(sector=sector) else own
 
 
 def _add_teacher(data: Data, side: _Side, students: Mapping[Row, Case]) -> None:

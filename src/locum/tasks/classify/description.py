@@ -17,6 +17,7 @@ class Architecture(BaseModel):
     kind: Kind
     classes: int
     projected: int | None = None
+    turned: bool = False  # Whether it was trained on every rotation.
 
     @property
     def motion(self) -> bool:

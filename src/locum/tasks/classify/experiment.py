@@ -26,14 +26,16 @@ from locum.tasks.classify.presets import PRESETS, Schedule
 from locum.tasks.classify.saliency import contact_sheet, occlusion_map
 from locum.tasks.classify.scoring import ClassifyScorer
 from locum.tasks.classify.settings import ClassifySettings
-from locum.tasks.contract import Cohorts, Experiment, Json, Network
+from locum.tasks.contract import Cohorts, Experiment, Json, Network, Tested
 from locum.training.loop import Lesson
+
+WORST_SHOWN = 8
 
 
 class ClassifyExperiment(Experiment):
     picture_notes = (
-        "Each picture shows slices or frames as the network saw them and, below, where it looked: covering the orange"
-        " places weakens its answer most."
+        "These are the saved arm's worst results. Each picture shows slices or frames as the network saw them and,"
+        " below, where it looked: covering the orange places weakens its answer most."
     )
 
     def __init__(self, settings: ClassifySettings, data: Data) -> None:
@@ -51,6 +53,8 @@ class ClassifyExperiment(Experiment):
         if data.teacher:
             network = settings.teacher_network or self._preset.teacher_network
             self._teacher = blueprint(network, settings.teacher_weights, settings.teacher_width, scans=data.teacher)
+        for each in filter(None, (self._student, self._teacher)):
+            each.architecture.turned = self._preset.augments and each.architecture.kind == "volume"
 
     def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
         self._cache = cache
@@ -69,12 +73,14 @@ class ClassifyExperiment(Experiment):
         self.left_out += [
             LeftOut(case.row, "the cases", "no label, and no arm that needs none")
             for case in unused
-            if case.row.table == self._settings.table
+            if case.row.table == self.cohorts[LABELLED][0].row.table
         ]
 
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
         blueprint = self._blueprint(is_teacher=stage.kind == "teacher")
-        pupil = lessons.Pupil(blueprint.build(), blueprint.architecture, self._schedule(stage.kind))
+        pupil = lessons.Pupil(
+            blueprint.build(), blueprint.architecture, self._schedule(stage.kind), self._preset.augments
+        )
         if stage.start:
             pupil.classifier.load_state_dict(trained[stage.start].state_dict())
         cases = training[stage.cohorts[0]]
@@ -111,9 +117,13 @@ class ClassifyExperiment(Experiment):
     def outputs(self, arm: Arm, network: Network, cases: Sequence[Case]) -> Sequence[Any]:
         return lessons.infer(network, cases, self._cache)
 
-    def illustrate(self, arm: Arm, network: Network, case: Case) -> np.ndarray:
-        prepared = np.array(self._cache[case])
-        return contact_sheet(prepared, occlusion_map(prepared, partial(mean_logits, [network])))
+    def gallery(self, count: int, *, is_saved: bool) -> Mapping[int, str]:
+        return dict.fromkeys(range(min(count, WORST_SHOWN)), "") if is_saved else {}
+
+    def illustrate(self, arm: Arm, tested: Tested) -> np.ndarray:
+        assert tested.network
+        prepared = np.array(self._cache[tested.case])
+        return contact_sheet(prepared, occlusion_map(prepared, partial(mean_logits, [tested.network])))
 
     def describe_model(self, arm: Arm, decision: Json) -> Json:
         is_teacher = arm.cohort == TEACHER
@@ -142,7 +152,7 @@ class ClassifyExperiment(Experiment):
 
     def _prepared(self, case: Case) -> np.ndarray:
         preparation = self._preparation(is_teacher=case in self._teachers_own)
-        scans = preparation.read(case.row)
+        scans = preparation.crop.cleaned(preparation.read(case.row))
         if case in self._data.uncropped and self._preset.pretraining_spacing:
             return preparation.uncropped(case.row, scans, self._preset.pretraining_spacing)
         return preparation.prepare(case.row, scans)

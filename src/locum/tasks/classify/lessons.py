@@ -47,6 +47,7 @@ class Pupil:
     classifier: Classifier
     architecture: Architecture
     schedule: Schedule
+    augments: bool
 
     def lesson(self, draw: Draw, loss: Loss, network: nn.Module | None = None, *, whole: bool = False) -> Lesson:
         """`network` is the classifier unless given. Unless scans must stay `whole`, parts of them are withheld."""
@@ -55,6 +56,8 @@ class Pupil:
         is_thinned = not whole and is_volume and plan.network == "slices"
 
         def augment(batch: Batch) -> Batch:
+            if not self.augments:
+                return {**batch, "scans": batch["scans"].float()}
             scans = thin(batch["scans"], math.ceil(SLICE_SHARE * plan.shape[0])) if is_thinned else batch["scans"]
             scans = jitter(scans, is_volume=is_volume)
             return {**batch, "scans": scans if whole else erase(scans, is_volume=is_volume)}

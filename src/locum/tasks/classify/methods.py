@@ -6,7 +6,7 @@ from locum.errors import listed
 from locum.tasks.classify.data import Data
 from locum.tasks.classify.lessons import ALPHA_EPOCHS, MASKED_SHARE, SMOOTHING
 from locum.tasks.classify.preparation import Preparation
-from locum.tasks.classify.presets import Schedule
+from locum.tasks.classify.presets import PRESETS, Schedule
 from locum.tasks.classify.settings import ClassifySettings
 from locum.training.augmentation import DEGREES, SHIFT, ZOOM
 
@@ -42,10 +42,14 @@ def describe_methods(
             for each in schedules.values()
         )
     )
-    sentences.append(
-        f"Classes were drawn equally often, with random rotation (±{DEGREES}°), shift (±{SHIFT:.0%}), zoom"
-        f" (±{ZOOM:.0%}, except of volumes), gamma, contrast, shading, noise and erased tiles ({optimisers})."
+    augmentation = (
+        f"random rotation (any for volumes, whose slice networks then averaged four quarter turns; otherwise"
+        f" ±{DEGREES}°), shift (±{SHIFT:.0%}), zoom (±{ZOOM:.0%}, except of volumes), gamma, contrast, shading, noise"
+        " and erased tiles"
+        if PRESETS[settings.preset].augments
+        else "no augmentation"
     )
+    sentences.append(f"Classes were drawn equally often, with {augmentation} ({optimisers}).")
     if settings.folds > 1:
         threshold = " and the threshold (highest Youden index)" if len(data.classes) == 2 else ""
         sentences.append(f"Each fold's calibration (Platt scaling){threshold} came from the other folds' predictions.")
@@ -55,6 +59,8 @@ def describe_methods(
 def _preparation(preparation: Preparation) -> str:
     crop = preparation.crop
     steps = []
+    if crop.sector and any(each.kind != "volume" for each in preparation.inputs):
+        steps.append("cropped to the sector where they had a surround")
     if crop.box:
         steps.append(f"cropped to {' × '.join(f'{side:g}' for side in crop.box)} mm")
     elif crop.roi:

@@ -11,12 +11,12 @@ from scipy.special import entr
 from locum.cohort.patients import Case
 from locum.cohort.table import Row, folded_value
 from locum.errors import InputError, listed
-from locum.images.signature import signature
+from locum.images.signature import signatures
 from locum.tasks.classify.description import Description
 from locum.tasks.classify.labels import class_numbers
 from locum.tasks.classify.saliency import occlusion_map, write_saliency
 from locum.tasks.classify.scoring import ClassifyScorer, decide
-from locum.tasks.contract import Json, Network, Predictor
+from locum.tasks.contract import Json, Network, Prediction, Predictor
 
 
 def mean_logits(networks: Sequence[Network], scans: np.ndarray) -> np.ndarray:
@@ -28,6 +28,8 @@ def title(label: str, columns: Sequence[str]) -> str:
 
 
 class ClassifyPredictor(Predictor):
+    has_saliency = True
+
     def __init__(self, description: Json) -> None:
         described = Description.model_validate(description)
         self._preparation, self._classes, self._decision = described.preparation, described.classes, described.decision
@@ -38,8 +40,9 @@ class ClassifyPredictor(Predictor):
         self.scorer = ClassifyScorer(self._classes)
         self.decision = self._decision.model_dump()
 
-    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Json:
-        scans = self._preparation.read(row)
+    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Prediction:
+        as_read = self._preparation.read(row)
+        scans = self._preparation.crop.cleaned(as_read)
         prepared = self._preparation.prepare(row, scans)
         [probabilities], [predicted] = decide(mean_logits(networks, prepared[None]), self._decision)
         entropy = float(entr(probabilities).sum() / np.log(len(probabilities)))
@@ -48,7 +51,7 @@ class ClassifyPredictor(Predictor):
             heat = occlusion_map(prepared, partial(mean_logits, networks))
             grid = self._preparation.grid(row, scans)
             result["saliency"] = write_saliency(stem, heat, grid, scans[self._preparation.lead])
-        return result
+        return Prediction(result, as_read)
 
     def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
         label = class_numbers(self._classes).get(folded_value(row[answers]))
@@ -57,5 +60,5 @@ class ClassifyPredictor(Predictor):
                 f"{row.place(answers)}: '{row[answers]}' is not one of {listed(self._classes)}. Rename it."
             )
         scans = self._preparation.read(row)
-        [logits] = mean_logits(networks, self._preparation.prepare(row, scans)[None])
-        return Case(row, tuple(map(signature, scans)), label), logits
+        [logits] = mean_logits(networks, self._preparation.prepare(row, self._preparation.crop.cleaned(scans))[None])
+        return Case(row, signatures(scans), label), logits

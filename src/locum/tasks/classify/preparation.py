@@ -1,29 +1,20 @@
 """Crops, resamples and normalises a case. Training and prediction both come through `Preparation.prepare`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from pydantic import BaseModel
 
+from locum.cohort.scans import read_scans
 from locum.cohort.table import Row
-from locum.errors import InputError, Problems, located
+from locum.errors import InputError, located
 from locum.images.geometry import Region, contains, resample, whole
-from locum.images.intensity import normalise
-from locum.images.reading import read, read_usable
+from locum.images.intensity import normalise, with_channels
+from locum.images.masks import read_mask
 from locum.images.scan import Kind, Scan
-
-LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
-
-
-def read_scans(row: Row, columns: Sequence[str]) -> list[Scan]:
-    problems, scans = Problems(), []
-    for column in columns:
-        with problems.gathering(), located(row.place(column)):
-            scans.append(read_usable(row.path(column)))
-    problems.raise_any()
-    return scans
+from locum.images.sector import without_surround
 
 
 def leading(kinds: Sequence[Kind]) -> int:
@@ -46,19 +37,21 @@ class Crop(BaseModel):
     roi: str | None = None
     box: list[float] | None = None
     centre: str | None = None  # A column, or one point for all cases.
+    sector: bool = False  # Whether to keep only an ultrasound's sector.
 
     @property
     def columns(self) -> list[str]:
         return [name for name in (self.roi, self.centre) if name and parse_point(name) is None]
 
+    def cleaned(self, scans: Mapping[str, Scan]) -> list[Scan]:
+        return [without_surround(scan) if self.sector else scan for scan in scans.values()]
+
     def region(self, row: Row, scan: Scan) -> Region:
         """A row without a mask or a point, as in a table for pre-training, is cropped around the scan's centre."""
-        region = whole(scan)
+        region = _picture(scan)
         if self.roi and row[self.roi]:
             with located(row.place(self.roi)):
-                region = region.around(_matching(read(row.path(self.roi)), scan))
-                if not contains(scan, region.centre):
-                    raise InputError("the mask lies outside the scan. Check that it is this case's.")
+                region = region.around(read_mask(row.path(self.roi), scan))
         if self.centre and (text := row[self.centre] if self.centre in self.columns else self.centre):
             point = parse_point(text)
             if point is None or not contains(scan, point):
@@ -71,12 +64,8 @@ class Crop(BaseModel):
         return region.with_box(tuple(self.box)) if self.box else region
 
 
-def _matching(mask: Scan, scan: Scan) -> Scan:
-    if scan.kind == "volume" and mask.kind != "volume":
-        raise InputError("a volume's mask must be a volume too.")
-    if scan.kind != "volume" and (mask.kind != "photograph" or mask.shape[1:] != scan.shape[1:]):
-        raise InputError(f"the mask must be a picture of the scan's size, {scan.shape[2]} × {scan.shape[1]} pixels.")
-    return mask
+def _picture(scan: Scan) -> Region:
+    return whole(scan) if scan.sector is None else whole(scan).around(Scan("photograph", scan.sector), margin=1)
 
 
 class Input(BaseModel):
@@ -106,9 +95,9 @@ class Preparation(BaseModel):
     def lead(self) -> int:
         return leading([each.kind for each in self.inputs])
 
-    def read(self, row: Row) -> list[Scan]:
+    def read(self, row: Row) -> dict[str, Scan]:
         scans = read_scans(row, self.columns)
-        for expected, scan in zip(self.inputs, scans, strict=True):
+        for expected, scan in zip(self.inputs, scans.values(), strict=True):
             if scan.kind != expected.kind:
                 raise InputError(f"{row.place(expected.column)}: this is a {scan.kind}. Give a {expected.kind}.")
         return scans
@@ -121,10 +110,10 @@ class Preparation(BaseModel):
         lead, shared = scans[self.lead], self.grid(row, scans)
         channels = []
         for expected, scan in zip(self.inputs, scans, strict=True):
-            aligned = scan.kind == lead.kind and (scan.kind == "volume" or scan.shape == lead.shape)
-            resampled = resample(scan, shared if aligned else whole(scan).grid(self.shape), self.shape)
-            if len(resampled) != expected.channels:
-                resampled = np.tensordot(LUMINANCE, resampled, 1)[None] if len(resampled) == 3 else resampled[[0] * 3]
+            is_alike = scan.shape == lead.shape and (scan is lead or scan.sector is None or bool(self.crop.roi))
+            aligned = scan.kind == lead.kind and (scan.kind == "volume" or is_alike)
+            resampled = resample(scan, shared if aligned else _picture(scan).grid(self.shape), self.shape)
+            resampled = with_channels(resampled, expected.channels)
             with located(row.place(expected.column)):
                 if np.isnan(resampled).all():
                     raise InputError("this volume does not overlap the first in world space. Register it first.")

@@ -31,6 +31,7 @@ class Preset:
     projected: int | None
     grids: Mapping[Kind, GridLimits]
     clahe: bool
+    augments: bool
     pretrains: bool  # Whether the student and its baseline start from masked pre-training.
     pretraining_spacing: float | None  # In mm, for a separate table. None prepares it like the labelled scans.
     pretrain: Schedule
@@ -53,12 +54,13 @@ PRESETS = {
         projected=None,
         grids={"volume": GridLimits(16, 128), "clip": GridLimits(8, 128), "photograph": GridLimits(1, 224)},
         clahe=False,
+        augments=True,
         pretrains=False,
         pretraining_spacing=None,
         pretrain=Schedule("pretrain", epochs=20, batch=8, learning_rate=1e-3),
-        teacher=Schedule("teacher", epochs=15, batch=16, learning_rate=2e-3),
-        finetune=Schedule("finetune", epochs=60, batch=8, learning_rate=4e-3),
-        distil=Schedule("distil", epochs=25, batch=8, learning_rate=2e-3),
+        teacher=Schedule("teacher", epochs=12, batch=16, learning_rate=2e-3),
+        finetune=Schedule("finetune", epochs=60, batch=8, learning_rate=4e-3, weight_decay=0.5),
+        distil=Schedule("distil", epochs=25, batch=8, learning_rate=2e-3, weight_decay=0.5),
         supervised_epochs=85,
     ),
     "paper": Preset(
@@ -68,6 +70,7 @@ PRESETS = {
         # The paper drops volumes with a side under 65 voxels, which points to 64. Kinetics clips are 16 × 112².
         grids={"volume": GridLimits(64, 64, exact=True), "clip": GridLimits(16, 112), "photograph": GridLimits(1, 224)},
         clahe=True,
+        augments=False,  # The paper names none.
         pretrains=True,
         pretraining_spacing=1.0,
         pretrain=Schedule("pretrain", epochs=200, batch=3, learning_rate=1e-3, anneal=False),

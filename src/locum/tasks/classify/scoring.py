@@ -39,6 +39,8 @@ def decide(logits: np.ndarray, decision: Decision) -> tuple[np.ndarray, np.ndarr
 class ClassifyScorer(Scorer):
     """AUC and average precision rank the networks' own scores, so that no fitted step can affect them."""
 
+    strata_are_labels = True
+
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = self.strata = list(classes)
         self.is_binary = len(classes) == 2

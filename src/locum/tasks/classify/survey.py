@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from locum.cohort.scans import read_scans, survey_rows
 from locum.cohort.table import Row
 from locum.errors import InputError, Problems
 from locum.images.geometry import Region, whole
 from locum.images.scan import Kind
-from locum.images.signature import Signature, signature
+from locum.images.signature import Signature, signatures
 from locum.progress import Progress
-from locum.tasks.classify.preparation import Crop, Input, Preparation, leading, read_scans
+from locum.tasks.classify.preparation import Crop, Input, Preparation, leading
 from locum.tasks.classify.presets import GridLimits
 
 SIDE_MULTIPLE = 8
@@ -23,7 +24,7 @@ LEAST_SIDE = 32
 class Surveyed:
     kinds: tuple[Kind, ...]
     in_colour: tuple[bool, ...]
-    signatures: tuple[Signature, ...]
+    signatures: Mapping[str, Signature]
     region: Region
     whole_extent: np.ndarray
 
@@ -33,24 +34,17 @@ def survey(
 ) -> dict[Row, Surveyed]:
     """The rows whose scans are usable. The others' faults go to `problems`, in the table's order."""
 
-    def look(row: Row) -> Surveyed | InputError:
-        try:
-            scans = read_scans(row, columns)
-            kinds = tuple(scan.kind for scan in scans)
-            lead = scans[leading(kinds)]
-            if crop.box and lead.kind != "volume":
-                raise InputError(f"A box is in mm, so it needs volumes, and {row.table} has none. Crop with a mask.")
-            in_colour = tuple(scan.is_colour for scan in scans)
-            return Surveyed(kinds, in_colour, tuple(map(signature, scans)), crop.region(row, lead), whole(lead).extent)
-        except InputError as error:
-            return error
+    def look(row: Row) -> Surveyed:
+        as_read = read_scans(row, columns)
+        scans = crop.cleaned(as_read)
+        kinds = tuple(scan.kind for scan in scans)
+        lead = scans[leading(kinds)]
+        if crop.box and lead.kind != "volume":
+            raise InputError(f"A box is in mm, so it needs volumes, and {row.table} has none. Crop with a mask.")
+        in_colour = tuple(scan.is_colour for scan in scans)
+        return Surveyed(kinds, in_colour, signatures(as_read), crop.region(row, lead), whole(lead).extent)
 
-    usable = {}
-    for row, found in zip(rows, progress.in_parallel(label, look, rows), strict=True):
-        if isinstance(found, InputError):
-            problems.add(*found.problems)
-        else:
-            usable[row] = found
+    usable = survey_rows(label, rows, look, problems, progress)
     for index, column in enumerate(columns if usable else []):
         [(usual, _)] = Counter(found.kinds[index] for found in usable.values()).most_common(1)
         for row, found in usable.items():

@@ -1,0 +1,56 @@
+"""timm's networks as encoders, in 2D or inflated to 3D."""
+
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from locum.errors import InputError
+from locum.networks.convolution import Conv3d
+
+
+def timm_features(name: str, channels: int, width: int | None, stages: tuple[int, ...] | None = None) -> Any:
+    """A network cut after the last of these stages, with its weights named as published. `width` narrows a ResNet."""
+    # Only timm's own list: given a hub's address or a folder, it would download or read from there.
+    if name not in timm.list_models():
+        raise InputError(f"timm has no network named '{name}'.")
+    options: dict[str, Any] = {"channels": tuple(width * 2**stage for stage in range(4))} if width else {}
+    options |= {"out_indices": stages} if stages else {}
+    try:
+        return timm.create_model(name, in_chans=channels, features_only=True, feature_cls="getter", **options)
+    except (TypeError, AttributeError, RuntimeError) as error:
+        raise InputError(f"timm's '{name}' cannot serve as an encoder here ({error}). Choose a ResNet.") from error
+
+
+def inflate(resnet: nn.Module) -> None:
+    """Makes a ResNet 3D. Each filter starts in its middle slice, so it first sees what it saw in 2D.
+
+    The stem keeps every slice, and the later stages halve their number.
+    """
+    for parent in list(resnet.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.Conv2d):
+                setattr(parent, name, _inflated(child, keeps_slices=parent is resnet))
+            elif isinstance(child, nn.BatchNorm2d):
+                norm = nn.BatchNorm3d(child.num_features, child.eps)
+                norm.load_state_dict(child.state_dict())
+                setattr(parent, name, norm)
+            elif isinstance(child, nn.MaxPool2d):
+                setattr(parent, name, nn.MaxPool3d((1, 3, 3), (1, 2, 2), (0, 1, 1)))
+
+
+def _inflated(flat: nn.Conv2d, *, keeps_slices: bool) -> nn.Conv3d:
+    side, stride, depth = flat.kernel_size[0], flat.stride[0], min(flat.kernel_size[0], 3)
+    deep = Conv3d(
+        flat.in_channels,
+        flat.out_channels,
+        (depth, side, side),
+        (1 if keeps_slices else stride, stride, stride),
+        (depth // 2, side // 2, side // 2),
+        groups=flat.groups,
+        bias=False,
+    )
+    with torch.no_grad():
+        deep.weight.zero_()[:, :, depth // 2] = flat.weight
+    return deep
