@@ -30,7 +30,7 @@ def test_every_fault_comes_at_once(phantoms, taught, tmp_path, refusal):
         "cut.nii.gz": "cannot be read",
         saved(tmp_path / "nan.nii", np.full((8, 8, 8), np.nan)): "NaN",
         saved(tmp_path / "blank.nii", np.zeros((8, 8, 8))): "is blank",
-        saved(tmp_path / "series.nii", np.ones((8, 8, 8, 2))): "not one grey volume",
+        saved(tmp_path / "series.nii", np.ones((8, 8, 8, 2))): "#volume=0; #volume=1",
         phantoms / "clips/echo000.avi": "this is a clip",
     }
     for row, path in zip(rows, faults, strict=False):

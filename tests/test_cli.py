@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from helpers import cli, read_rows, write_rows
 
 from locum.cli import console
@@ -18,16 +19,19 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "scipy", "matplotlib"}
 
 
-def test_the_demo_runs_offline_and_its_next_command_works(tmp_path):
-    demo = cli("demo", cwd=tmp_path, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "no-models"))
+@pytest.mark.parametrize(("task", "metric", "least", "new"), [([], "dice", 0.65, 10), (["classify"], "auc", 0.8, 20)])
+def test_the_demo_runs_offline_and_its_next_command_works(tmp_path, task, metric, least, new):
+    demo = cli("demo", *task, cwd=tmp_path, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "no-models"))
     assert demo.returncode == 0, demo.stderr
     assert "synthetic" in demo.stdout
     assert "\x1b" not in demo.stderr
     report, command = (line.partition(":")[2].strip() for line in demo.stdout.splitlines()[-2:])
     assert "synthetic" in (tmp_path / report).read_text()
-    assert json.loads((tmp_path / "locum-demo/run/metrics.json").read_text())["arms"]["student"]["auc"]["value"] > 0.8
+    assert (
+        json.loads((tmp_path / "locum-demo/run/metrics.json").read_text())["arms"]["student"][metric]["value"] > least
+    )
     assert cli(*shlex.split(command)[1:], cwd=tmp_path).returncode == 0
-    assert [row["status"] for row in read_rows(tmp_path / "locum-demo/predictions/predictions.csv")] == ["ok"] * 20
+    assert [row["status"] for row in read_rows(tmp_path / "locum-demo/predictions/predictions.csv")] == ["ok"] * new
 
 
 def test_train_predict_evaluate_and_report(phantoms, tmp_path):

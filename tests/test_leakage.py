@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from locum.cohort.patients import Case, link_patients
 from locum.images.scan import Scan
 from locum.images.signature import signature
 from locum.study.study import Study
+from locum.tasks.classify.presets import PRESETS
 from locum.tasks.classify.scoring import ClassifyScorer
 
 
@@ -121,7 +123,8 @@ def test_random_labels_score_chance_even_when_every_scan_is_listed_twice(tmp_pat
             name = f"{copy}{number}"
             rows.append({"case": name, "mri": saved(tmp_path / f"{name}.nii", scan), "label": number % 2})
     settings = {"table": write_rows(tmp_path / "twice.csv", rows), "inputs": "mri", "weights": "none", "width": 16}
-    settings |= {"folds": 3, "steps": 400}
+    settings |= {"folds": 3, "steps": 150}
+    monkeypatch.setitem(PRESETS, "default", replace(PRESETS["default"], augments=False))  # So it memorises quickly.
 
     honest = locum.train("classify", **settings, out=tmp_path / "honest")
     assert honest.metrics["arms"]["baseline"]["auc"]["value"] == pytest.approx(0.5, abs=0.15)
@@ -129,13 +132,13 @@ def test_random_labels_score_chance_even_when_every_scan_is_listed_twice(tmp_pat
     assert len({(row["case"][1:], row["fold"]) for row in scored}) == 100
 
     # The network can memorise, so the figure above is owed to the folds.
-    monkeypatch.setattr("locum.cohort.patients._same_images", lambda cases: [])
+    monkeypatch.setattr("locum.cohort.patients.same_images", lambda signatures: [])
     leaky = read_rows(locum.train("classify", **settings, out=tmp_path / "leaky").folder / "out_of_fold.csv")
     assert roc_auc_score([row["label"] for row in leaky], [float(row["score_1"]) for row in leaky]) > 0.7
 
 
 def cases_of(scans):
-    return [Case(row_of(case=name), (signature(scan),), 0) for name, scan in scans.items()]
+    return [Case(row_of(case=name), {"mri": signature(scan)}, 0) for name, scan in scans.items()]
 
 
 def test_copies_are_found_when_flipped_rescaled_or_noisy(phantoms):
@@ -164,7 +167,7 @@ def test_the_two_duplicated_hearts_are_found_without_their_patient_ids():
 @given(st.integers(2, 6), st.lists(st.integers(6, 40), min_size=2, max_size=4), st.integers(0, 100))
 def test_folds_spread_every_class_evenly(folds, sizes, seed):
     cases = [
-        Case(row_of(case=f"{label}-{number}-{visit}", patient=f"{label}-{number}"), (), label)
+        Case(row_of(case=f"{label}-{number}-{visit}", patient=f"{label}-{number}"), {}, label)
         for label, size in enumerate(sizes)
         for number in range(size)
         for visit in range(1 + number % 3)

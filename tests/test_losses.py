@@ -54,7 +54,7 @@ def test_a_case_without_a_label_only_copies_the_teacher():
 
 
 def test_the_control_copies_smoothed_labels():
-    assert smoothed_targets(2)(Case(None, (), 1), None).tolist() == pytest.approx([0.1, 0.9])
+    assert smoothed_targets(2)(Case(None, {}, 1), None).tolist() == pytest.approx([0.1, 0.9])
 
 
 def test_only_hidden_patches_count_in_the_reconstruction_error():

@@ -32,7 +32,7 @@ def preparation(columns=("mri",), kind="volume", shape=(8, 32, 32), **crop):
 
 def prepared(plan, **cells):
     row = row_of(**cells)
-    return plan.prepare(row, plan.read(row)).astype(float)
+    return plan.prepare(row, plan.crop.cleaned(plan.read(row))).astype(float)
 
 
 @given(st.sampled_from(list(permutations(range(3)))), st.tuples(*[st.sampled_from([1, -1])] * 3))

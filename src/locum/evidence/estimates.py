@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from locum.evidence.classification import ratio
 from locum.evidence.significance import bootstrap_p, corrected_standard_error, corrected_t_p
 
 ALPHA = 0.05
@@ -41,6 +42,10 @@ class Samples:
 
     def __sub__(self, other: "Samples") -> "Samples":
         return Samples(self.value - other.value, self.resampled - other.resampled, self.by_fold - other.by_fold)
+
+    def __truediv__(self, other: "Samples") -> "Samples":
+        """With no figure for single folds, whose ratios are too unstable to mean anything."""
+        return Samples(self.value / other.value, ratio(self.resampled, other.resampled), np.array([]))
 
     def figures(self) -> Figures:
         """None stands for what the cases can't show, such as an AUC within one class."""

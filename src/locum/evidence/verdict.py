@@ -21,8 +21,11 @@ def direction(difference: Mapping[str, Any] | None) -> int:
     return 1 if difference["value"] > 0 else -1
 
 
-def judge(metric: str, over_baseline: Figures, over_control: Figures | None) -> Verdict:
-    """Takes the student's lead over the baseline and, if one was trained, over the control."""
+def judge(metric: str, over_baseline: Figures, over_control: Figures | None, *, needs_control: bool = True) -> Verdict:
+    """Takes the student's lead over the baseline and, if one was trained, over the control.
+
+    A control is needed wherever something cheaper than the teacher could explain a gain.
+    """
     measured = f"The student's {metric} differs from the baseline's by {_described(over_baseline)}."
     if over_control:
         measured += f" It differs from the control's by {_described(over_control)}."
@@ -37,7 +40,7 @@ def judge(metric: str, over_baseline: Figures, over_control: Figures | None) -> 
         if not over_baseline["low"] <= 0 <= over_baseline["high"]:
             measured += " The interval leaves out zero, but the difference does not hold up across folds."
         return Verdict("no difference shown", "No difference shown", measured)
-    if direction(over_control) > 0:
+    if direction(over_control) > 0 or not needs_control:
         return Verdict("helped", "The teacher helped", measured)
     doubt = "not the control, which has no teacher" if over_control else "no control was trained"
     measured += f" The student beat the baseline, but {doubt}, so the gain cannot be credited to the teacher."

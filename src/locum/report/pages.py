@@ -21,6 +21,7 @@ RUN_FORMAT = 1
 @dataclass(frozen=True)
 class Pictured:
     row: Row
+    why: str
     caption: str
     pixels: np.ndarray
 
@@ -34,7 +35,7 @@ def write_report(folder: Path) -> Path:
     _render(
         folder / "report.html",
         "report.html",
-        {"model": None} | findings,
+        {"model": None, "lead_recovered": None, "shortcuts": None} | findings,
         colours=colours,
         differences=differences,
         forest=forest_plot(differences, findings["metric_names"][main], colours) if differences else None,
@@ -47,15 +48,14 @@ def write_cases(
     path: Path,
     *,
     title: str,
-    arm: str,
     notes: str,
-    pictured: Sequence[Pictured],
+    galleries: Mapping[str, Sequence[Pictured]],
     left_out: Sequence[LeftOut],
     copies: Sequence[tuple[Row, Row]],
+    notices: Sequence[tuple[Row, str, str]],
 ) -> None:
-    _render(
-        path, "cases.html", {}, title=title, arm=arm, notes=notes, pictured=pictured, left_out=left_out, copies=copies
-    )
+    lists = {"left_out": left_out, "copies": copies, "notices": notices}
+    _render(path, "cases.html", lists, title=title, notes=notes, galleries=galleries)
 
 
 def write_model_card(path: Path, findings: Json, predictor: Predictor) -> None:
@@ -73,6 +73,7 @@ def _render(path: Path, template: str, findings: Mapping[str, Any], **more: Any)
     )
     environment.filters |= {
         "number": _number,
+        "percent": lambda value: format(value, "z.0%").replace("-", "−"),
         "p_value": _p_value,
         "embedded": embedded_picture,
         "direction": direction,

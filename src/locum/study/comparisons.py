@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from locum.evidence.estimates import Outcomes, compare
+from locum.evidence.estimates import Outcomes, compare, sample
 from locum.evidence.significance import holm
 from locum.evidence.verdict import Verdict, direction, judge
 from locum.study.study import Study
@@ -20,19 +20,14 @@ def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Js
     """The student against the control, and every arm against the baseline, on the cases that both were tested on."""
     arms, scorer = {arm.name: arm for arm in outcomes}, study.experiment.scorer
     pairs = [("student", "baseline"), ("student", "control")]
-    pairs += [(name, "baseline") for name in arms if name not in ("student", "baseline")]
+    for name, arm in arms.items():
+        if name not in ("student", "baseline"):
+            pairs.append((name, arm.variant_of.name if arm.variant_of else "baseline"))
     comparisons = {}
     for names in pairs:
-        if not set(names) <= arms.keys():
+        if not (shared := _on_shared_cases(study, outcomes, names)):
             continue
-        ours, theirs = (
-            {case.row: index for index, case in enumerate(study.experiment.cohorts[arms[name].cohort])}
-            for name in names
-        )
-        if not (shared := [row for row in ours if row in theirs]):
-            continue
-        first = outcomes[arms[names[0]]].take(np.array([ours[row] for row in shared]))
-        second = outcomes[arms[names[1]]].take(np.array([theirs[row] for row in shared]))
+        first, second = shared
         figures = compare(first, second, scorer.metrics, study.settings.folds)
         if len(first.repeats) == 1 and len(set(first.patients)) == len(first.patients):
             figures[scorer.main_metric] |= scorer.independent_tests(first.repeats[0], second.repeats[0])
@@ -45,11 +40,31 @@ def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Js
     return comparisons
 
 
+def lead_recovered(study: Study, outcomes: Mapping[Arm, Outcomes], comparisons: Mapping[str, Json]) -> Json | None:
+    """(student − baseline) / (teacher − baseline). It means nothing unless the teacher has been shown to lead."""
+    scorer = study.experiment.scorer
+    shared = _on_shared_cases(study, outcomes, ("student", "teacher", "baseline"))
+    if not shared or direction(comparisons["teacher - baseline"][scorer.main_metric]) <= 0:
+        return None
+    student, teacher, baseline = (sample(each, scorer.metrics)[scorer.main_metric] for each in shared)
+    return ((student - baseline) / (teacher - baseline)).figures()
+
+
+def _on_shared_cases(study: Study, outcomes: Mapping[Arm, Outcomes], names: Sequence[str]) -> list[Outcomes]:
+    """These arms' outcomes on the rows that all were tested on. Empty if there are none, or an arm was not trained."""
+    arms = [arm for name in names for arm in outcomes if arm.name == name]
+    places = [{case.row: index for index, case in enumerate(study.experiment.cohorts[arm.cohort])} for arm in arms]
+    if len(arms) < len(names) or not (rows := [row for row in places[0] if all(row in each for each in places)]):
+        return []
+    return [outcomes[arm].take(np.array([each[row] for row in rows])) for arm, each in zip(arms, places, strict=True)]
+
+
 def reach_verdict(study: Study, comparisons: Mapping[str, Json]) -> Verdict:
     scorer = study.experiment.scorer
     main = {name: figures[scorer.main_metric] for name, figures in comparisons.items()}
     if OVER_BASELINE in main:
-        return judge(scorer.metric_names[scorer.main_metric], main[OVER_BASELINE], main.get(OVER_CONTROL))
+        name, needs_control = scorer.metric_names[scorer.main_metric], "control" in study.experiment.arms
+        return judge(name, main[OVER_BASELINE], main.get(OVER_CONTROL), needs_control=needs_control)
     if study.settings.folds == 1:
         why = "Every case was trained on, so there is no cross-validated figure. Test the model with locum evaluate."
         return Verdict("not tested", "Nothing was tested", why)

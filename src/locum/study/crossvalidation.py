@@ -15,6 +15,7 @@ from locum.model.manifest import network_file
 from locum.networks.arrays import as_function
 from locum.progress import Progress
 from locum.study.planner import Plan
+from locum.study.splits import Split
 from locum.study.study import Study
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Json
@@ -64,13 +65,19 @@ def cross_fit(study: Study, arm: Arm, trained: Trained) -> Outcomes:
         fold = np.array([study.splits.fold(case, repeat) for case in cases])
         parts = []
         for tested in np.unique(fold):
-            inside, others = (list(compress(cases, on)) for on in (fold == tested, fold != tested))
-            decision = scorer.fit(others, [outputs[case] for case in others])
+            inside = list(compress(cases, fold == tested))
+            decision = fold_decision(study, arm, trained, Split(repeat, int(tested)))
             parts.append(scorer.results(inside, [outputs[case] for case in inside], decision))
         back = np.argsort(np.argsort(fold, kind="stable"))
         repeats.append({name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]})
         folds.append(fold)
     return Outcomes(np.array([study.splits.patients.of[case] for case in cases]), repeats, folds)
+
+
+def fold_decision(study: Study, arm: Arm, trained: Trained, split: Split) -> Json:
+    arm = arm.variant_of or arm
+    others = [case for case in study.experiment.cohorts[arm.cohort] if not study.splits.is_tested(case, split)]
+    return study.experiment.scorer.fit(others, [trained.outputs[arm, split.repeat][case] for case in others])
 
 
 def final_decision(study: Study, arm: Arm, trained: Trained) -> Json:

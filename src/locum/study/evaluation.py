@@ -49,7 +49,9 @@ def evaluate(
 
     assessed = _assess(loaded, rows, needed[-1], problems, progress or Progress())
     cases = list(assessed)
-    seen = [case for case in cases if any(loaded.manifest.seen.includes(each.digest) for each in case.signatures)]
+    seen = [
+        case for case in cases if any(loaded.manifest.seen.includes(each.digest) for each in case.signatures.values())
+    ]
     if seen and not allow_seen:
         problems.add(f"The model was trained on {len(seen)} of these cases. Remove them, or give --allow-seen.")
         problems.add(*(f"{case.row.place()}: a training scan." for case in seen))
@@ -60,6 +62,12 @@ def evaluate(
     patients = link_patients(cases)
     results = scorer.results(cases, list(assessed.values()), predictor.decision)
     outcomes = {arm: Outcomes(np.array([patients.of[case] for case in cases]), [results], [np.zeros(len(cases))])}
+    warnings = [
+        " ".join(loaded.warnings({name: each.traits for name, each in case.signatures.items()})) for case in cases
+    ]
+    notes = [] if read.has("patient") else ["With no patient ids, each case counts as a patient of its own."]
+    if warned := sum(map(bool, warnings)):
+        notes.append(f"{warned} case(s) have a warning in results.csv, as for being unlike the training scans.")
     findings = describe_scores(loaded.manifest.task, predictor.title, scorer, outcomes)
     findings |= {
         "design": "external test",
@@ -69,12 +77,12 @@ def evaluate(
         "arm_details": {arm: {"description": "The saved model.", "cases": len(cases), "steps": []}},
         "subgroups": describe_subgroups(subgroups, cases, outcomes, scorer),
         **describe_cases({"tested": cases}, patients, left_out, scorer),
-        "notes": [] if read.has("patient") else ["With no patient ids, each case counts as a patient of its own."],
+        "notes": notes,
         "methods": f"A model trained with Locum {loaded.manifest.locum} was applied unchanged by Locum {__version__},"
         f" with its own preprocessing, calibration and threshold. {INTERVALS}",
     }
     create(out)
-    listed = result_rows(cases, results)
+    listed = result_rows(cases, {**results, "warning": np.array(warnings)})
     write_csv(out / "results.csv", listed, list(listed[0]))
     write_json(out / "metrics.json", findings)
     write_report(out)

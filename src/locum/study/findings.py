@@ -6,12 +6,13 @@ from dataclasses import asdict
 import numpy as np
 
 from locum import __version__
-from locum.cohort.table import LeftOut
+from locum.cohort.table import LeftOut, Row
 from locum.evidence.estimates import Outcomes
-from locum.study.comparisons import reach_verdict
+from locum.study.comparisons import lead_recovered, reach_verdict
 from locum.study.crossvalidation import Trained
 from locum.study.figures import INTERVALS, describe_cases, describe_chart, describe_scores, describe_subgroups
 from locum.study.planner import Plan
+from locum.study.shortcuts import find_shortcuts
 from locum.study.study import Study
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Chart, Json
@@ -39,10 +40,15 @@ def describe_study(
         notes.append(
             f"{copies} case(s) show the same image as a case of another patient id, and were kept in its fold."
         )
+    if noticed := len(reading_notices(study)):
+        notes.append(f"Reading gave {noticed} notice(s), which cases.html lists.")
+    cases, patients = experiment.cohorts[main_cohort], study.splits.patients.of
     return findings | {
+        "shortcuts": find_shortcuts(cases, patients) if scorer.strata_are_labels else None,
         "design": _design(study),
         "verdict": asdict(reach_verdict(study, comparisons)),
         "comparisons": comparisons,
+        "lead_recovered": lead_recovered(study, outcomes, comparisons),
         "arm_details": {
             arm.name: {
                 "description": arm.description,
@@ -71,6 +77,17 @@ def left_out(study: Study) -> list[LeftOut]:
         for case in offered
         if case not in used
     ]
+
+
+def reading_notices(study: Study) -> list[tuple[Row, str, str]]:
+    """With each one's row and column."""
+    scans = (
+        (case.row, *each)
+        for cases in study.experiment.cohorts.values()
+        for case in cases
+        for each in case.signatures.items()
+    )
+    return list(dict.fromkeys((row, column, notice) for row, column, scan in scans for notice in scan.traits.notices))
 
 
 def _chain(stage: Stage) -> list[Stage]:

@@ -1,6 +1,7 @@
 """Writes the files of a run folder."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,17 +9,22 @@ import numpy as np
 
 from locum import __version__
 from locum.cohort.output import write_csv, write_json
+from locum.cohort.patients import Case
+from locum.cohort.table import folded
 from locum.evidence.estimates import Outcomes
+from locum.model.familiarity import Ranges, ranges_of
 from locum.model.manifest import MANIFEST, Manifest, SeenScans, network_file
 from locum.model.saved import load_network
 from locum.report.pages import RUN_FORMAT, Pictured, write_cases, write_model_card
+from locum.study.crossvalidation import Trained, fold_decision
 from locum.study.figures import result_rows
-from locum.study.findings import left_out
-from locum.study.planner import PICTURES, Plan
+from locum.study.findings import left_out, reading_notices
+from locum.study.planner import Plan
+from locum.study.splits import Split
 from locum.study.study import Study
 from locum.tasks import find_task
 from locum.tasks.arms import Arm, in_order
-from locum.tasks.contract import Json
+from locum.tasks.contract import Json, Tested
 from locum.training.hardware import describe
 
 LIBRARIES = ("torch", "torchvision", "timm", "lightning-fabric", "numpy", "scipy", "scikit-image")
@@ -30,7 +36,7 @@ def write_plan(study: Study, plan: Plan) -> None:
     content = {
         "format": RUN_FORMAT,
         "task": study.task,
-        "settings": study.settings.model_dump(mode="json"),
+        "settings": study.settings.model_dump(mode="json", by_alias=True),
         "choices": study.experiment.choices(study.stages),
         "arms": {arm.name: [stage.name for stage in in_order([arm.stage])] for arm in study.arms},
         "steps": {stage.name: count for stage, count in plan.steps.items()},
@@ -64,7 +70,10 @@ def write_model(study: Study, arm: Arm, networks: Path, decision: Json, findings
         arm=arm.name,
         networks=study.settings.folds,
         description=study.experiment.describe_model(arm, decision),
-        seen=SeenScans.of(each.digest for cases in seen.values() for case in cases for each in case.signatures),
+        seen=SeenScans.of(
+            each.digest for cases in seen.values() for case in cases for each in case.signatures.values()
+        ),
+        familiar=_familiar([case for name in arm.stage.cohorts for case in seen.get(name, [])]),
     )
     write_json(networks / MANIFEST, manifest.model_dump())
     write_model_card(networks / "README.md", findings, find_task(study.task).predictor(manifest.description))
@@ -72,24 +81,41 @@ def write_model(study: Study, arm: Arm, networks: Path, decision: Json, findings
     return manifest
 
 
-def write_worst_cases(study: Study, arm: Arm, manifest: Manifest, outcomes: Outcomes | None) -> None:
-    """Each picture comes from the network that never saw that patient."""
-    experiment, folder = study.experiment, study.settings.out
-    pictured = []
-    if outcomes:
-        cases, results = experiment.cohorts[arm.cohort], outcomes.repeats[0]
-        rows = result_rows(cases, results)
-        for index in np.argsort(-experiment.scorer.errors(results), kind="stable")[:PICTURES]:
-            file = network_file(folder / "model", outcomes.folds[0][index])
-            network = load_network(find_task(study.task), manifest.description, file, str(study.fabric.device))
-            picture = experiment.illustrate(arm, network, cases[index])
-            pictured.append(Pictured(cases[index].row, experiment.scorer.caption(rows[index]), picture))
+def _familiar(cases: Sequence[Case]) -> dict[str, Ranges]:
+    """From the first case's table only: an unpaired teacher's may use the same column for other scans."""
+    by_column = defaultdict(list)
+    for case in (case for case in cases if case.row.table == cases[0].row.table):
+        for column, each in case.signatures.items():
+            by_column[folded(column)].append(each.traits)
+    return {column: ranges_of(traits) for column, traits in by_column.items()}
+
+
+def write_gallery(study: Study, manifest: Manifest, trained: Trained, outcomes: Mapping[Arm, Outcomes]) -> None:
     write_cases(
-        folder / "cases.html",
-        title=experiment.title,
-        arm=arm.name,
-        notes=experiment.picture_notes,
-        pictured=pictured,
+        study.settings.out / "cases.html",
+        title=study.experiment.title,
+        notes=study.experiment.picture_notes,
+        galleries={arm.name: _pictures(study, manifest, trained, arm, scored) for arm, scored in outcomes.items()},
         left_out=left_out(study),
         copies=study.splits.patients.copies,
+        notices=reading_notices(study),
     )
+
+
+def _pictures(study: Study, manifest: Manifest, trained: Trained, arm: Arm, scored: Outcomes) -> list[Pictured]:
+    """Each picture comes from the network that never saw that patient."""
+    experiment, is_saved = study.experiment, arm.name == manifest.arm
+    cases, results = experiment.cohorts[arm.cohort], scored.repeats[0]
+    rows = result_rows(cases, results)
+    worst_first = np.argsort(-experiment.scorer.errors(results), kind="stable")
+    pictured = []
+    for rank, why in experiment.gallery(len(cases), is_saved=is_saved).items():
+        index = worst_first[rank]
+        case, split, network = cases[index], Split(0, int(scored.folds[0][index])), None
+        if is_saved:
+            file = network_file(study.settings.out / "model", split.fold)
+            network = load_network(find_task(study.task), manifest.description, file, str(study.fabric.device))
+        tested = Tested(case, trained.outputs[arm, 0][case], fold_decision(study, arm, trained, split), network)
+        picture = experiment.illustrate(arm, tested)
+        pictured.append(Pictured(case.row, why, experiment.scorer.caption(rows[index]), picture))
+    return pictured

@@ -1,11 +1,12 @@
 """Fixes each stage's number of steps, from the settings, the data's size and a few timed steps."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from time import monotonic
 
+import numpy as np
 from torch import nn
 
 from locum.errors import InputError
@@ -13,14 +14,16 @@ from locum.networks.arrays import as_function
 from locum.progress import Progress
 from locum.study.study import Study
 from locum.tasks.arms import Stage
+from locum.tasks.contract import Tested
 
 LEAST_STEPS = 20  # Fewer hardly move a network from where it began.
 LONGEST_DEFAULT_SECONDS = 2 * 3600  # On a slow device, the default preset is shortened to this.
 TIMING_SHARE = 0.025  # Of the budget. Short timings are noisy, and their error is the plan's.
 TIMING_SECONDS = (0.5, 15.0)  # The least and the most for each kind of stage.
 WARM_UP_STEPS = 2
+STRETCHES = 7
 REPORT_SECONDS = 3.0
-PICTURES = 8  # Cases shown in cases.html.
+TIMED_CASES = 8
 
 
 @dataclass(frozen=True)
@@ -92,26 +95,38 @@ def _measure(study: Study, progress: Progress) -> tuple[dict[Stage, float], floa
         networks[kind], steps = study.begin(stage, study.splits.all[0], 10**6, trained)
         to_begin[kind] = monotonic() - began
         list(islice(steps, WARM_UP_STEPS))
-        began = monotonic()
-        count = next(count for count, _ in enumerate(steps, 1) if monotonic() - began > allowed)
-        per_step[kind] = (monotonic() - began) / count
+        per_step[kind] = _step_seconds(steps, allowed)
         progress.advance()
     fixed = sum(to_begin[stage.kind] * study.times_trained(stage) for stage in study.stages)
     return {stage: per_step[stage.kind] for stage in study.stages}, fixed + _scoring_seconds(study, networks)
 
 
+def _step_seconds(steps: Iterator[float], allowed: float) -> float:
+    """The median of a few stretches, so that a cold start or another program's burst of work does not set the plan."""
+    times = [monotonic()]
+    while times[-1] - times[0] <= allowed:
+        next(steps)
+        times.append(monotonic())
+    stretches = np.array_split(np.diff(times), min(STRETCHES, len(times) - 1))
+    return float(np.median([stretch.mean() for stretch in stretches]))
+
+
 def _scoring_seconds(study: Study, networks: dict[str, nn.Module]) -> float:
     if study.settings.folds == 1:
         return REPORT_SECONDS
+    experiment, scorer = study.experiment, study.experiment.scorer
     per_case = {}
     for arm in {arm.cohort: arm for arm in study.arms}.values():
-        cases, network = study.experiment.cohorts[arm.cohort][:PICTURES], as_function(networks[arm.stage.kind])
-        study.experiment.outputs(arm, network, cases)  # The first call also builds kernels.
+        cases, network = experiment.cohorts[arm.cohort], as_function(networks[arm.stage.kind])
         began = monotonic()
-        study.experiment.outputs(arm, network, cases)
-        per_case[arm.cohort] = (monotonic() - began) / len(cases)
+        experiment.outputs(arm, network, cases[:1])  # The first call also builds kernels.
+        timed = cases[: TIMED_CASES if monotonic() - began < 1 else 1]
+        began = monotonic()
+        outputs = experiment.outputs(arm, network, timed)
+        per_case[arm.cohort] = (monotonic() - began) / len(timed)
     began = monotonic()
-    study.experiment.illustrate(arm, network, cases[0])
-    pictures = PICTURES * (monotonic() - began)
-    scoring = sum(per_case[arm.cohort] * len(study.experiment.cohorts[arm.cohort]) for arm in study.arms)
+    experiment.illustrate(arm, Tested(cases[0], outputs[0], scorer.fit(cases, None), network))
+    galleries = [experiment.gallery(len(cases), is_saved=number == 0) for number in range(len(study.arms))]
+    pictures = sum(map(len, galleries)) * (monotonic() - began)
+    scoring = sum(per_case[arm.cohort] * len(experiment.cohorts[arm.cohort]) for arm in study.arms)
     return REPORT_SECONDS + pictures + scoring * study.settings.repeats

@@ -1,5 +1,6 @@
 """Runs a study, from its settings to its report."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from locum.report.pages import write_report
 from locum.study import folder
 from locum.study.comparisons import choose_model, compare_arms, model_candidates
 from locum.study.crossvalidation import cross_fit, final_decision, train_arms
-from locum.study.findings import describe_study
+from locum.study.findings import describe_study, reading_notices
 from locum.study.planner import Plan, make_plan
 from locum.study.splits import Splits
 from locum.study.study import Study, choose_arms
@@ -77,7 +78,7 @@ def run_study(task: str, settings: StudySettings, progress: Progress, started: f
         write_json(settings.out / "metrics.json", findings)
         write_report(settings.out)
         progress.advance()
-        folder.write_worst_cases(study, arm, manifest, outcomes.get(arm))
+        folder.write_gallery(study, manifest, trained, outcomes)
         progress.advance()
     return Run(settings.out, findings)
 
@@ -118,5 +119,7 @@ def _announce(study: Study, plan: Plan, progress: Progress) -> None:
         progress.say(f"{name.capitalize()}: {len(cases)} cases of {len(patients)} patients.")
     if left_out := study.experiment.left_out:
         progress.say(f"Left out of a stage for an empty cell or their size: {len(left_out)} cases (see cases.html).")
+    for notice, count in Counter(notice for *_, notice in reading_notices(study)).items():
+        progress.say(f"Notice for {count} scan(s): {notice} (see cases.html).")
     estimate = f" It should take about {duration(plan.seconds)}." if plan.seconds else ""
     progress.say(f"Training {', '.join(arm.name for arm in study.arms)} on {describe(study.fabric)}.{estimate}")

@@ -1,6 +1,6 @@
 """Who may be trained on, and who is tested, in each fold. Stages get their cases from here and nowhere else."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from locum.cohort.folds import assign_folds
 from locum.cohort.patients import Case, Patients, link_patients
 from locum.errors import InputError
 from locum.tasks.arms import Stage
-from locum.tasks.contract import Cohorts, Experiment
+from locum.tasks.contract import Cohorts, Experiment, Scorer
 from locum.tasks.settings import StudySettings
 
 
@@ -32,15 +32,14 @@ class Splits:
         cohorts = experiment.cohorts
         everyone = list(dict.fromkeys(case for cohort in cohorts.values() for case in cohort))
         patients = link_patients(everyone, ids_span_tables=not settings.separate_patients)
-        scored = [
-            cases for name, cases in cohorts.items() if any(arm.cohort == name for arm in experiment.arms.values())
-        ]
+        names = {arm.cohort for arm in experiment.arms.values() if not arm.variant_of}
+        scored = {name: cases for name, cases in cohorts.items() if name in names}
         fold_of = [
-            assign_folds(scored, patients, settings.folds, np.random.default_rng([settings.seed, repeat]))
+            assign_folds(scored.values(), patients, settings.folds, np.random.default_rng([settings.seed, repeat]))
             for repeat in range(settings.repeats)
         ]
         splits = cls(cohorts, patients, settings.folds, fold_of)
-        splits._require_every_stratum(scored, experiment.scorer.strata)
+        splits._require_enough(scored, experiment.scorer)
         return splits
 
     @property
@@ -73,18 +72,18 @@ class Splits:
 
     def require_cases(self, stages: Iterable[Stage]) -> None:
         for stage in stages:
-            if not self.training(stage, self.all[0])[stage.cohorts[0]]:
+            if not all(self.training(stage, split)[stage.cohorts[0]] for split in self.all):
                 raise InputError(
                     f"No case is left for the stage '{stage.name}': each is too small, or is of a labelled patient (by"
                     " id or by image). Give other patients' scans or, if equal ids are a coincidence,"
                     " --separate-patients."
                 )
 
-    def _require_every_stratum(self, scored: Sequence[Sequence[Case]], strata: Sequence[str]) -> None:
+    def _require_enough(self, scored: Cohorts, scorer: Scorer) -> None:
         problems = []
-        for cohort in scored:
-            for number, name in enumerate(strata):
-                cases = [case for case in cohort if case.stratum == number]
+        for title, cohort in scored.items():
+            strata = {name: [case for case in cohort if case.stratum == at] for at, name in enumerate(scorer.strata)}
+            for name, cases in strata.items() if scorer.strata_are_labels else [(title, cohort)]:
                 people = len({self.patients.of[case] for case in cases})
                 reached = min(len({self.fold(case, repeat) for case in cases}) for repeat in range(len(self.fold_of)))
                 if people < self.folds or reached < min(2, self.folds):

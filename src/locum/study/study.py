@@ -21,7 +21,9 @@ def choose_arms(available: Mapping[str, Arm], asked: Sequence[str]) -> list[Arm]
         raise InputError(
             *(f"--arms: this study has no arm '{name}'. {suggestion(name, available)}" for name in unknown)
         )
-    return [arm for arm in available.values() if ("all" in names or arm.name in names if names else arm.by_default)]
+    chosen = [arm for arm in available.values() if ("all" in names or arm.name in names if names else arm.by_default)]
+    families = {arm.variant_of or arm for arm in chosen}
+    return [arm for arm in available.values() if (arm.variant_of or arm) in families]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from locum.tasks.contract import Task
 
 TASKS = {
     "classify": "locum.tasks.classify",
+    "segment": "locum.tasks.segment",
 }
 
 

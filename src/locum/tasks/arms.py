@@ -32,6 +32,7 @@ class Arm:
     stage: Stage
     cohort: str
     by_default: bool = True
+    variant_of: "Arm | None" = None  # The same networks and thresholds, given other scans. It comes with that arm.
 
 
 def in_order(stages: Iterable[Stage]) -> list[Stage]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from locum.cohort.table import LeftOut, Row
     from locum.errors import Problems
     from locum.evidence.estimates import Results
+    from locum.images.scan import Scan
     from locum.progress import Progress
     from locum.tasks.arms import Arm, Stage
     from locum.tasks.settings import StudySettings
@@ -39,12 +40,23 @@ class Chart:
     markers: bool = False
 
 
+@dataclass(frozen=True)
+class Tested:
+    """What an arm made of a case that it never saw."""
+
+    case: Case
+    output: Any
+    decision: Json
+    network: Network | None  # Only the saved arm's networks are kept.
+
+
 class Scorer(ABC):
     """Turns networks' outputs into results and figures, in NumPy."""
 
     metric_names: Mapping[str, str]  # The first is the main metric.
     metric_notes: str
     strata: Sequence[str]  # The name of each `Case.stratum`.
+    strata_are_labels = False  # If so, every fold needs each, and they must not be guessable without the anatomy.
 
     @property
     def main_metric(self) -> str:
@@ -102,8 +114,12 @@ class Experiment(ABC):
         """What the scorer needs of each case."""
 
     @abstractmethod
-    def illustrate(self, arm: Arm, network: Network, case: Case) -> np.ndarray:
-        """An RGB picture, from 0 to 1, of what the network made of the case."""
+    def gallery(self, count: int, *, is_saved: bool) -> Mapping[int, str]:
+        """Which of an arm's cases to picture, by rank from the worst, each with a word on why."""
+
+    @abstractmethod
+    def illustrate(self, arm: Arm, tested: Tested) -> np.ndarray:
+        """An RGB picture, from 0 to 1."""
 
     @abstractmethod
     def describe_model(self, arm: Arm, decision: Json) -> Json:
@@ -118,19 +134,28 @@ class Experiment(ABC):
         """The task's part of the methods paragraph."""
 
 
+@dataclass(frozen=True)
+class Prediction:
+    cells: Json  # Of predictions.csv, with files as `Path`s.
+    scans: Mapping[str, Scan]  # As they were read, by column.
+    warnings: Sequence[str] = ()
+
+
 class Predictor(ABC):
     """A saved model's pre- and post-processing, in NumPy around its networks."""
 
     title: str
     reads: Sequence[str]
+    may_read: Sequence[str] = ()
+    has_saliency = False
     writes: Sequence[str]
     answers: str  # The column that held the right answers in training.
     scorer: Scorer
     decision: Json
 
     @abstractmethod
-    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Json:
-        """A row of predictions.csv. Any files are named from `stem`, and given as `Path`s."""
+    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Prediction:
+        """Any files are named from `stem`."""
 
     @abstractmethod
     def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:

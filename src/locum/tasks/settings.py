@@ -33,11 +33,12 @@ def flag(name: object) -> str:
 class StudySettings(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
 
-    table: Path = option(..., "TABLE", "The table of cases: CSV, TSV or XLSX.", "Data")
+    table: Path = option(..., "TABLE", "CSV, TSV or XLSX, or an nnU-Net data set's folder.", "Data")
     out: Path = option(..., "RUN", "A new folder for the run.", "Study")
     inputs: Names = option(..., "COLUMNS", "The scans that the clinic has.", "Data", min_length=1)
     subgroups: Names = option([], "COLUMNS", "Break the results down by these columns, such as site.", "Data")
     separate_patients: bool = option(False, "", "Equal patient ids in different tables are different people.", "Data")
+    keep_surround: bool = option(False, "", "Keep what is burned in around an ultrasound's sector.", "Preparation")
     minutes: float | None = option(None, "N", "A wall-clock budget for the whole command.", "Study", gt=0)
     steps: int | None = option(None, "N", "Steps for every stage, for a run that repeats exactly.", "Study", gt=0)
     folds: int = option(5, "K", "Folds of cross-validation; 1 trains on every case and scores none.", "Study", ge=1)
@@ -88,7 +89,8 @@ class StudySettings(BaseModel):
             return message
         name = fault["loc"][0]
         if fault["type"] == "extra_forbidden":
-            return f"There is no setting '{name}'. {suggestion(name, cls.model_fields)}"
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            return f"There is no setting '{name}'. {suggestion(name, known)}"
         if fault["type"] == "missing" and len(fault["loc"]) == 1:
             return f"{flag(name)} is missing. {cls.model_fields[name].description}"
         return f"{flag(name)} {fault['input']!r}: {message}."

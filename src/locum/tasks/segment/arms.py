@@ -1,0 +1,62 @@
+"""The teacher, the student, its two rivals, and the paper's five kinds of transfer."""
+
+import math
+
+from locum.tasks.arms import Arm, Stage
+from locum.tasks.segment.data import LABELLED, PARTIAL, SCORED, TAUGHT, TEACHER, TEACHER_SCORED, Data
+from locum.tasks.segment.presets import TRANSFERS, Preset
+
+PASSES = {False: 8, True: 100}  # Over every voxel of the training cases, by whether there is a GPU.
+USUAL_STEPS = {False: (1000, 10_000), True: (5000, 50_000)}  # The least and the most.
+PATCHES, BLOCKS = 16, 2  # In a batch, in 2D and in 3D.
+
+
+def define_arms(preset: Preset, data: Data) -> dict[str, Arm]:
+    layout, taught = data.layout, data.cohorts.get(TAUGHT, [])
+    batch = BLOCKS if layout.dimensions == "3d" else PATCHES
+    least, most = USUAL_STEPS[layout.has_gpu]
+    patches = PASSES[layout.has_gpu] * layout.patches_per_case * (len(data.cohorts[LABELLED]) + len(taught))
+    steps = min(max(patches / batch, least), most)
+
+    def stage(kind: str, teacher: Stage | None, *cohorts: str) -> Stage:
+        stream, length = ("teacher", preset.teacher_length) if kind == "teacher" else ("student", 1)
+        epochs = length * steps / math.ceil(len(data.cohorts[cohorts[0]]) / batch)
+        return Stage(kind, kind, stream, cohorts, epochs, batch, teacher=teacher)
+
+    supervised = stage("supervised", None, LABELLED)
+    if TEACHER not in data.cohorts:
+        return _named(data, Arm("baseline", "Masks alone.", supervised, SCORED))
+
+    teacher = stage("teacher", None, TEACHER, PARTIAL)
+    student = Arm(
+        "student",
+        f"Masks, and what the teacher saw{', with its labels for cases that have none' if taught else ''}.",
+        stage(preset.transfer or "distil", teacher, LABELLED, TAUGHT),
+        SCORED,
+    )
+    arms = {
+        "teacher": Arm("teacher", "The teacher, on its own scans.", teacher, TEACHER_SCORED),
+        "baseline": Arm("baseline", "The student's steps, with no teacher.", supervised, SCORED),
+        **_named(data, student),
+    }
+    if taught:
+        control = stage("self_train", supervised, LABELLED, TAUGHT)
+        arms["control"] = Arm("control", "The student, with the baseline's labels for the teacher's.", control, SCORED)
+    for name, layers in TRANSFERS.items():
+        arms[name] = Arm(name, f"Matches {layers}.", stage(name, teacher, LABELLED, TAUGHT), SCORED, by_default=False)
+    return arms
+
+
+def _named(data: Data, arm: Arm) -> dict[str, Arm]:
+    """The arm, and the same networks given each combination of the optional scans."""
+    variants = [
+        Arm(
+            "+".join([arm.name, *extras]).lower(),
+            f"The {arm.name}, given {' and '.join(extras)} too.",
+            arm.stage,
+            cohort,
+            variant_of=arm,
+        )
+        for cohort, extras in data.combinations.items()
+    ]
+    return {each.name: each for each in (arm, *variants)}

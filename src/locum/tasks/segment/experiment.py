@@ -1,0 +1,227 @@
+"""Binds the segment task to one study's settings and data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, cast
+
+import numpy as np
+from torch import nn
+
+from locum.cohort.cache import Cache
+from locum.cohort.patients import Case
+from locum.cohort.table import LeftOut
+from locum.errors import InputError, Problems, located
+from locum.images.geometry import regrid
+from locum.networks.arrays import as_function
+from locum.networks.unet import Segmenter
+from locum.progress import Progress
+from locum.tasks.arms import Arm, Stage
+from locum.tasks.contract import Cohorts, Experiment, Json, Network, Tested
+from locum.tasks.segment import lessons
+from locum.tasks.segment.architecture import build_segmenter, describe_network
+from locum.tasks.segment.arms import define_arms
+from locum.tasks.segment.data import LABELLED, PARTIAL, TAUGHT, TEACHER_SCORED, Data
+from locum.tasks.segment.description import Architecture, Decision, Description
+from locum.tasks.segment.labels import UNKNOWN
+from locum.tasks.segment.methods import describe_methods
+from locum.tasks.segment.overlays import overlay
+from locum.tasks.segment.patches import Patches, Source, can_mirror
+from locum.tasks.segment.postprocessing import Guess, harmless_decision
+from locum.tasks.segment.predictor import title
+from locum.tasks.segment.preparation import Grid
+from locum.tasks.segment.presets import PRESETS, TRANSFERS, transferred_layers
+from locum.tasks.segment.scoring import Output, SegmentScorer
+from locum.tasks.segment.settings import SegmentSettings
+from locum.tasks.segment.standins import find_stand_ins
+from locum.tasks.segment.windows import probabilities
+from locum.training.loop import Lesson
+from locum.training.weights import IMAGENET, Weights, get_weights, source_named, timm_encoder
+
+CONTEXT = 1
+OPTIONAL_DROP = 0.5
+LEAST_LABELLED_SHARE = 0.3  # Of a batch, however many cases the teacher labels.
+MOST_PARTIAL_SHARE = 0.25
+
+
+@dataclass
+class _Role:
+    """The student's network, or the teacher's, as it is before any training."""
+
+    reading: lessons.Reading
+    architecture: Architecture
+    source: str
+    weights: Weights | None = None
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    own: Grid
+    prepared: Grid
+    in_mm: bool
+
+
+class SegmentExperiment(Experiment):
+    picture_notes = (
+        "The reference is outlined in blue, and the prediction is orange, on the slices with most of either."
+    )
+
+    def __init__(self, settings: SegmentSettings, data: Data) -> None:
+        self._settings, self._data, self._preset = settings, data, PRESETS[settings.preset]
+        self._preparation = data.layout.preparation
+        self.title = title(settings.mask, settings.inputs)
+        self.cohorts, self.left_out, self.notes = data.cohorts, data.left_out, data.notes
+        self.arms = define_arms(self._preset, data)
+        self.scorer = SegmentScorer(data.labels, in_mm=self._preparation.spacing is not None)
+        self._geometry: dict[Case, _Geometry] = {}
+        self._stand_ins: dict[str, str] = {}
+        self._labelled_by: dict[str, tuple[nn.Module, Cache]] = {}
+
+        drops = [0.0] * len(settings.inputs) + [OPTIONAL_DROP] * len(settings.optional_inputs)
+        reading = lessons.Reading(settings.inputs + settings.optional_inputs, drops)
+        self._roles = {"student": self._role(reading, settings.weights, "plain")}
+        if columns := settings.teacher_inputs:
+            reading = lessons.Reading(columns, [self._preset.teacher_drops] * len(columns))
+            inherited = settings.weights if self._preset.pretrained else None
+            self._roles["teacher"] = self._role(reading, settings.teacher_weights or inherited, "fused")
+
+    def _role(self, reading: lessons.Reading, weights: str | None, papers_network: str) -> _Role:
+        layout, pretrained = self._data.layout, self._preset.pretrained
+        source = source_named(weights or (IMAGENET if pretrained else "none"))
+        architecture = Architecture(
+            network="light" if pretrained else papers_network,
+            encoder=timm_encoder(source) if pretrained else None,
+            width=self._settings.width,
+            channels=[each.channels for each in self._preparation.only(reading.columns).inputs],
+            outputs=len(self._data.labels.values) + 1,
+            volumetric=layout.dimensions == "3d",
+            context=CONTEXT if layout.dimensions == "slices" else 0,
+            patch=layout.patch,
+        )
+        return _Role(reading, architecture, source)
+
+    def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
+        self._scans, self._masks, self._references = cache, cache.part("masks"), cache.part("references")
+        problems = Problems()
+        for name in dict.fromkeys(stage.stream for stage in stages):
+            role = self._roles[name]
+            with problems.gathering(), located("--teacher-weights" if name == "teacher" else "--weights"):
+                role.weights = get_weights(role.source)
+                build_segmenter(role.architecture, role.weights)
+        encoders = {role.architecture.encoder for role in self._roles.values()}
+        if len(encoders) > 1 and any(stage.kind in TRANSFERS.keys() - {"m1"} for stage in stages):
+            problems.add("The student matches the teacher's layers, so both need one kind of encoder. Name the same.")
+
+        trained_on = {case for stage in stages for name in stage.cohorts for case in self.cohorts[name]}
+        cases = dict.fromkeys(case for cohort in self.cohorts.values() for case in cohort)
+        needed = [case for case in cases if case in trained_on or case.stratum is not None]
+        problems.add(*cache.fill("Preparing scans", needed, self._prepared, progress))
+        problems.raise_any()
+        unused = [case for case in cases if case not in self._geometry]
+        self.left_out += [LeftOut(case.row, "the cases", "no mask, and no arm that needs none") for case in unused]
+
+    def _prepared(self, case: Case) -> np.ndarray:
+        row, column = case.row, self._settings.mask
+        aligned = self._preparation.read(row, None if case.stratum is None else column)
+        own, grid = Grid(aligned.lead.affine, aligned.lead.shape), self._preparation.grid(aligned.lead)
+        self._geometry[case] = _Geometry(own, grid, aligned.lead.in_mm)
+        if aligned.mask:
+            self._references[case] = self._data.labels.classes(aligned.mask, own.affine, own.shape)
+            self._masks[case] = self._data.labels.classes(aligned.mask, grid.affine, grid.shape)
+            if (self._masks[case] == UNKNOWN).all():
+                raise InputError(f"{row.place(column)}: the drawn slices fall between the scan's. Draw on the scan's.")
+        return self._preparation.prepare(row, aligned)
+
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+        role, labelled = self._roles[stage.stream], training[stage.cohorts[0]]
+        segmenter = build_segmenter(role.architecture, role.weights)
+        segmenter.mirrors.fill_(can_mirror((self._masks[case] for case in labelled), role.architecture.outputs))
+
+        sources, teaching = [Source(labelled, self._masks, 1)], None
+        if partial := training.get(PARTIAL):
+            share = min(len(partial) / len(labelled), MOST_PARTIAL_SHARE / (1 - MOST_PARTIAL_SHARE))
+            sources.append(Source(partial, self._masks, share))
+        if stage.teacher and (taught := training[TAUGHT]):
+            share = min(len(taught) / len(labelled), 1 / LEAST_LABELLED_SHARE - 1)
+            sources.append(Source(taught, self._labels_from(stage.teacher, trained[stage.teacher], training), share))
+        if stage.teacher and stage.kind != "self_train":
+            teaching = self._teaching(stage.kind, cast(Segmenter, trained[stage.teacher]), labelled)
+
+        patches = Patches(self._scans, sources, role.architecture)
+        rate = self._settings.learning_rate or self._preset.learning_rate
+        return lessons.lesson(
+            segmenter, role.reading, teaching, patches, self._preparation, batch=stage.batch, learning_rate=rate
+        )
+
+    def _teaching(self, kind: str, teacher: Segmenter, labelled: Sequence[Case]) -> lessons.Teaching:
+        unet, theirs = teacher.unet.eval().requires_grad_(False), self._settings.teacher_inputs
+        if kind in TRANSFERS:
+            return lessons.Teaching(unet, theirs, transferred_layers(kind, len(unet.encoder.widths)), {})
+        own = self._roles["student"].reading.columns
+        stand_ins = find_stand_ins(own, theirs, labelled, self._preparation, self._scans, self._masks)
+        self._stand_ins |= stand_ins
+        return lessons.Teaching(unet, theirs, (), stand_ins)
+
+    def _labels_from(self, stage: Stage, network: nn.Module, training: Cohorts) -> Cache:
+        """Masks for the cases that have none. Arms that share a teacher share these too."""
+        if stage.name not in self._labelled_by or self._labelled_by[stage.name][0] is not network:
+            role, masks = self._roles[stage.stream], self._scans.part(stage.name)
+            decision = harmless_decision(
+                (self._masks[case] for case in training[LABELLED]), role.architecture.outputs - 1
+            )
+            for case in training[TAUGHT]:
+                masks[case] = Guess.of(self._probabilities(role, as_function(network), case)).mask(decision)
+            self._labelled_by[stage.name] = network, masks
+        return self._labelled_by[stage.name][1]
+
+    def _probabilities(self, role: _Role, network: Network, case: Case, withheld: Sequence[str] = ()) -> np.ndarray:
+        scans = self._scans[case][self._preparation.channels_of(role.reading.columns)]
+        scans[self._preparation.only(role.reading.columns).channels_of(withheld)] = 0
+        return probabilities([network], scans, role.architecture)
+
+    def outputs(self, arm: Arm, network: Network, cases: Sequence[Case]) -> Sequence[Any]:
+        role, given = self._roles[arm.stage.stream], self._data.combinations.get(arm.cohort, ())
+        optional = [] if arm.cohort == TEACHER_SCORED else self._settings.optional_inputs
+        outputs = []
+        for case in cases:
+            found = self._probabilities(role, network, case, [column for column in optional if column not in given])
+            geometry, reference = self._geometry[case], np.array(self._references[case])
+            guess = Guess.of(found, geometry.prepared, geometry.own)
+            outputs.append(Output.of(guess, reference, geometry.own, len(found) - 1, in_mm=geometry.in_mm))
+        return outputs
+
+    def gallery(self, count: int, *, is_saved: bool) -> Mapping[int, str]:
+        return {count - 1: "Best", count // 2: "Median", 0: "Worst"}
+
+    def illustrate(self, arm: Arm, tested: Tested) -> np.ndarray:
+        case, geometry = tested.case, self._geometry[tested.case]
+        mask = tested.output.unpack()[0].mask(Decision(**tested.decision))
+        predicted = regrid(mask, geometry.own.affine, geometry.prepared.affine, geometry.prepared.shape, outside=0)
+        shown = self._preparation.channels_of(self._roles[arm.stage.stream].reading.columns[:1])
+        return overlay(self._scans[case][shown], np.array(self._masks[case]), predicted)
+
+    def describe_model(self, arm: Arm, decision: Json) -> Json:
+        role = self._roles[arm.stage.stream]
+        preparation = self._preparation.only(role.reading.columns)
+        return Description(
+            mask=self._settings.mask,
+            labels=self._data.labels,
+            optional=[] if arm.cohort == TEACHER_SCORED else preparation.columns[len(self._settings.inputs) :],
+            preparation=preparation,
+            architecture=role.architecture,
+            decision=Decision(**decision),
+        ).model_dump(mode="json")
+
+    def choices(self, stages: Sequence[Stage]) -> Json:
+        roles = {stage.stream: self._roles[stage.stream] for stage in stages}
+        return {
+            "preset": asdict(self._preset),
+            "preparation": self._preparation.model_dump(),
+            "labels": self._data.labels.model_dump(),
+        } | {
+            name: {"weights": role.source, "architecture": role.architecture.model_dump()}
+            for name, role in roles.items()
+        }
+
+    def methods(self, stages: Sequence[Stage]) -> str:
+        networks = {name: describe_network(role.architecture, role.source) for name, role in self._roles.items()}
+        return describe_methods(self._settings, self._data, stages, networks, self._stand_ins)

@@ -1,0 +1,116 @@
+"""From probabilities to a mask: a threshold, and a rule for which pieces to keep."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+from scipy import ndimage
+
+from locum.evidence.segmentation import components, dice
+from locum.images.geometry import regrid
+from locum.tasks.segment.description import Decision, Rule
+from locum.tasks.segment.labels import UNKNOWN
+from locum.tasks.segment.preparation import Grid
+
+THRESHOLDS = (50, 35, 65, 20, 80, 10, 5, 2)  # In percent. Here and in RULES, earlier ones are preferred.
+RULES: tuple[Rule, ...] = get_args(Rule)
+CONFIDENT = 95  # What a piece must reach somewhere, in percent.
+NEGLIGIBLE = 10  # In percent. Below this, a wide background would outweigh the lesion.
+LARGE = 0.25  # Of the largest piece.
+LEAST_GAIN = 0.002  # In Dice, for any but the plainest choice.
+HARMLESS = 0.97  # The share of true masks' voxels that a rule must keep, to be used on a teacher's labels.
+
+
+@dataclass(frozen=True, eq=False)
+class Guess:
+    """At each voxel, the percent chance of any foreground, and the likeliest foreground class."""
+
+    chance: np.ndarray
+    classes: np.ndarray
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, grid: Grid | None = None, onto: Grid | None = None) -> "Guess":
+        """Moves the probabilities from their `grid` `onto` another, a class at a time to spare memory."""
+        shape = onto.shape if onto else probabilities.shape[1:]
+        total, best, classes = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape, np.uint8)
+        for number, chance in enumerate(probabilities[1:], 1):
+            if grid and onto:
+                chance = regrid(chance, grid.affine, onto.affine, onto.shape)
+            total += chance
+            classes[chance > best] = number
+            np.maximum(best, chance, out=best)
+        percent = np.rint(100 * total).astype(np.uint8)
+        return cls(percent, classes * (percent >= min(THRESHOLDS)))
+
+    def mask(self, decision: Decision) -> np.ndarray:
+        mask = np.zeros_like(self.classes)
+        for number, rule in enumerate(decision.rules, 1):
+            pieces = _Pieces(self, number, decision.threshold)
+            mask[pieces.inside] = number * pieces.kept(rule)
+        return mask
+
+    def uncertainty(self) -> float:
+        """One minus the Dice that the network itself expects, were its probabilities right."""
+        likely = self.chance[self.chance >= NEGLIGIBLE] / 100
+        chosen = likely[likely >= 0.5]
+        return 1 - dice(float(chosen.sum()), len(chosen), float(likely.sum()))
+
+    def trials(self, reference: np.ndarray, classes: int) -> np.ndarray:
+        """Dice under every choice, as thresholds × rules × classes."""
+        scores = np.empty((len(THRESHOLDS), len(RULES), classes))
+        for number in range(1, classes + 1):
+            size = int(np.count_nonzero(reference == number))
+            for row, threshold in enumerate(THRESHOLDS):
+                pieces = _Pieces(self, number, threshold)
+                truth = reference[pieces.inside]
+                for column, rule in enumerate(RULES):
+                    called = truth[pieces.kept(rule) & (truth != UNKNOWN)]
+                    scores[row, column, number - 1] = dice(int((called == number).sum()), len(called), size)
+        return scores
+
+
+class _Pieces:
+    """The connected pieces of one class."""
+
+    def __init__(self, guess: Guess, number: int, threshold: int) -> None:
+        self.inside = (guess.classes == number) & (guess.chance >= threshold)
+        [box] = ndimage.find_objects(self.inside.view(np.uint8)) or [(slice(1),) * 3]
+        self._piece = components(self.inside[box])[0][self.inside[box]]
+        self._chance = guess.chance[self.inside]
+
+    def kept(self, rule: Rule) -> np.ndarray:
+        """Whether each voxel inside is kept. A piece's size is the sum of its probabilities."""
+        if rule == "confident":
+            return np.isin(self._piece, self._piece[self._chance >= CONFIDENT])
+        size = np.bincount(self._piece, self._chance, minlength=1)
+        return (size >= {"all": 0, "large": LARGE, "largest": 1}[rule] * size.max())[self._piece]
+
+
+def plain_decision(classes: int) -> Decision:
+    return Decision(threshold=THRESHOLDS[0], rules=[RULES[0]] * classes)
+
+
+def best_decision(trials: Sequence[np.ndarray]) -> Decision:
+    """The plainest threshold and rules that come within `LEAST_GAIN` of the best mean Dice."""
+    mean = np.mean(trials, axis=0)
+
+    def first_good(scores: np.ndarray) -> int:
+        return int(np.argmax(scores >= scores.max() - LEAST_GAIN))
+
+    row = first_good(mean.max(axis=1).mean(axis=1))
+    return Decision(threshold=THRESHOLDS[row], rules=[RULES[first_good(scores)] for scores in mean[row].T])
+
+
+def harmless_decision(masks: Iterable[np.ndarray], classes: int) -> Decision:
+    """For each class, the strictest rule that would leave true masks nearly whole. It needs no held-out case."""
+    shares: list[list[list[float]]] = [[] for _ in range(classes)]
+    for mask in masks:
+        for number in set(np.unique(mask).tolist()) - {0, UNKNOWN}:
+            pieces = _Pieces(Guess(np.full_like(mask, 100), mask), number, THRESHOLDS[0])
+            shares[number - 1].append([pieces.kept("largest").mean(), pieces.kept("large").mean()])
+    rules = []
+    for kept in shares:
+        largest, large = np.mean(kept, axis=0) >= HARMLESS if kept else (False, False)
+        rules.append("largest" if largest else "large" if large else "all")
+    return Decision(threshold=THRESHOLDS[0], rules=rules)

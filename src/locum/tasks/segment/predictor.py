@@ -1,0 +1,77 @@
+"""Predicts with a saved segmenter."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from locum.cohort.patients import Case
+from locum.cohort.table import Row
+from locum.errors import listed, located
+from locum.images.signature import signatures
+from locum.images.writing import write_mask
+from locum.tasks.contract import Json, Network, Prediction, Predictor
+from locum.tasks.segment.description import Description
+from locum.tasks.segment.postprocessing import Guess
+from locum.tasks.segment.preparation import Aligned, Grid
+from locum.tasks.segment.scoring import Output, SegmentScorer
+from locum.tasks.segment.windows import probabilities
+
+
+def title(mask: str, columns: Sequence[str]) -> str:
+    return f"Segmenting '{mask}' from {listed(columns)}"
+
+
+class SegmentPredictor(Predictor):
+    writes = ("mask", "volume_ml", "uncertainty")
+
+    def __init__(self, description: Json) -> None:
+        self._described = described = Description.model_validate(description)
+        self._preparation, self._labels = described.preparation, described.labels
+        self.reads = [column for column in self._preparation.columns if column not in described.optional]
+        self.may_read = described.optional
+        self.title = title(described.mask, self.reads)
+        self.answers = described.mask
+        self.scorer = SegmentScorer(described.labels, in_mm=self._preparation.spacing is not None)
+        self.decision = described.decision.model_dump()
+
+    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Prediction:
+        aligned = self._preparation.read(row)
+        guess, lead = self._guess(row, aligned, networks), aligned.lead
+        classes = guess.mask(self._described.decision)
+        mask = self._labels.written(classes)
+        cells: Json = {
+            "mask": write_mask(stem, mask, lead) if stem else mask if lead.kind == "volume" else mask[0],
+            "volume_ml": np.count_nonzero(mask) * abs(float(np.linalg.det(lead.affine))) / 1000 if lead.in_mm else None,
+            "uncertainty": guess.uncertainty(),
+        }
+        if stem and lead.frames:
+            from locum.images.dicom.segmentation import write_segmentation
+
+            path = stem.with_name(f"{stem.name}.seg.dcm")
+            try:
+                write_segmentation(path, classes, [f"Label {value}" for value in self._labels.values], lead)
+                cells["dicom_seg"] = path
+            except (
+                ValueError,
+                AttributeError,
+                KeyError,
+                TypeError,
+            ) as error:  # highdicom's, for a header that lacks too much.
+                return Prediction(cells, aligned.scans, [f"No DICOM segmentation could be written: {error}."])
+        return Prediction(cells, aligned.scans)
+
+    def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
+        aligned = self._preparation.read(row, answers)
+        assert aligned.mask
+        grid = Grid(aligned.lead.affine, aligned.lead.shape)
+        with located(row.place(answers)):
+            reference = self._labels.classes(aligned.mask, grid.affine, grid.shape)
+        guess, classes = self._guess(row, aligned, networks), len(self._labels.values)
+        case = Case(row, signatures(aligned.scans), int(not reference.any()))
+        return case, Output.of(guess, reference, grid, classes, in_mm=aligned.lead.in_mm)
+
+    def _guess(self, row: Row, aligned: Aligned, networks: Sequence[Network]) -> Guess:
+        found = probabilities(networks, self._preparation.prepare(row, aligned), self._described.architecture)
+        return Guess.of(found, self._preparation.grid(aligned.lead), Grid(aligned.lead.affine, aligned.lead.shape))

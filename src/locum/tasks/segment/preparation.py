@@ -1,0 +1,133 @@
+"""Puts a case's sequences on one grid. Training and prediction both come through `Preparation.prepare`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from locum.cohort.scans import read_scans
+from locum.cohort.table import Row, folded
+from locum.errors import InputError, Problems, located
+from locum.images.geometry import overlap, resample, whole
+from locum.images.intensity import from_hounsfield, relative_to_tissue, with_channels
+from locum.images.masks import read_mask
+from locum.images.registration import moved, rigid_correction
+from locum.images.scan import Scan
+from locum.images.sector import without_surround
+
+LEAST_OVERLAP = 0.25
+SLICES_KEPT_WITHIN = 2  # A factor of the usual thickness. Interpolating thick slices only blurs them.
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    affine: np.ndarray
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Aligned:
+    """The scans that a row has, by column, and its mask, in one world space. The first scan's grid is the result's."""
+
+    scans: Mapping[str, Scan]
+    mask: Scan | None
+
+    @property
+    def lead(self) -> Scan:
+        return next(iter(self.scans.values()))
+
+
+def read_aligned(row: Row, columns: Sequence[str], mask_column: str | None, *, register: bool) -> Aligned:
+    present = [column for column in columns if row[column]]
+    scans = read_scans(row, present)
+    lead, problems, mask = scans[present[0]], Problems(), None
+    for column, scan in scans.items():
+        with problems.gathering(), located(row.place(column)):
+            _require_alignable(scan, lead, present[0])
+    if mask_column and row[mask_column]:
+        with problems.gathering(), located(row.place(mask_column)):
+            mask = read_mask(row.path(mask_column), lead)
+    problems.raise_any()
+
+    drawn_on = next((column for column in present if mask and _same_grid(scans[column], mask)), None)
+    for column in present[1:] if register else []:
+        with located(row.place(column)):
+            correction = rigid_correction(scans[column], lead)
+        scans[column] = moved(scans[column], correction)
+        if mask and column == drawn_on:
+            mask = moved(mask, correction)
+    return Aligned(scans, mask)
+
+
+def _require_alignable(scan: Scan, lead: Scan, lead_column: str) -> None:
+    if scan.kind == "clip":
+        raise InputError("this is a clip. Segmentation takes volumes and 2D images; save the frame that you want.")
+    if scan.kind != lead.kind or (scan.kind != "volume" and scan.shape != lead.shape):
+        raise InputError(f"this cannot be laid over '{lead_column}'. Give two volumes, or two pictures of one size.")
+    if overlap(scan, lead) < LEAST_OVERLAP:
+        raise InputError(f"this does not overlap '{lead_column}' in world space. Check that it is this case's.")
+
+
+def _same_grid(one: Scan, other: Scan) -> bool:
+    return one.shape == other.shape and np.allclose(one.affine, other.affine, atol=1e-3)
+
+
+class Input(BaseModel):
+    column: str
+    channels: int
+    is_ct: bool
+
+
+class Preparation(BaseModel):
+    inputs: list[Input]
+    kind: Literal["volume", "photograph"]
+    plane: int | None  # The RAS axis that slices are stacked along. None for 2D images.
+    spacing: tuple[float, float] | None  # Between slices and between pixels, in mm, if it is known.
+    side: int  # Pixels along a slice's longer side, for scans whose spacing is unknown.
+    slices: Literal["kept", "kept if near", "resampled"]
+    registers: bool
+    sector: bool  # Whether to blank what surrounds an ultrasound's sector.
+
+    @property
+    def columns(self) -> list[str]:
+        return [each.column for each in self.inputs]
+
+    def only(self, columns: Sequence[str]) -> "Preparation":
+        by_name = {folded(each.column): each for each in self.inputs}
+        return self.model_copy(update={"inputs": [by_name[folded(column)] for column in columns]})
+
+    def channels_of(self, columns: Sequence[str]) -> list[int]:
+        owners = [folded(each.column) for each in self.inputs for _ in range(each.channels)]
+        return [number for column in columns for number, owner in enumerate(owners) if owner == folded(column)]
+
+    def read(self, row: Row, mask_column: str | None = None) -> Aligned:
+        aligned = read_aligned(row, self.columns, mask_column, register=self.registers)
+        if aligned.lead.kind != self.kind:
+            raise InputError(f"{row.place(self.columns[0])}: this is a {aligned.lead.kind}. Give a {self.kind}.")
+        return aligned
+
+    def grid(self, lead: Scan) -> Grid:
+        region = whole(lead, self.plane)
+        slices, pixel = round(region.extent[0] / region.voxel[0]), max(region.extent[1:]) / self.side
+        if self.spacing and lead.in_mm:
+            thickness, pixel = self.spacing
+            is_near = 1 / SLICES_KEPT_WITHIN <= region.voxel[0] / thickness <= SLICES_KEPT_WITHIN
+            if self.slices == "resampled" or (self.slices == "kept if near" and not is_near):
+                slices = max(1, round(region.extent[0] / thickness))
+        shape = (slices, *np.ceil(region.extent[1:] / pixel - 1e-3).astype(int).tolist())
+        return Grid(region.grid(shape, pixel), shape)
+
+    def prepare(self, row: Row, aligned: Aligned) -> np.ndarray:
+        """Channels × slices × rows × columns. A scan that the row lacks is all zeros."""
+        grid, channels = self.grid(aligned.lead), []
+        for each in self.inputs:
+            if each.column not in aligned.scans:
+                channels.append(np.zeros((each.channels, *grid.shape), np.float16))
+                continue
+            scan = without_surround(aligned.scans[each.column]) if self.sector else aligned.scans[each.column]
+            resampled = with_channels(resample(scan, grid.affine, grid.shape), each.channels)
+            with located(row.place(each.column)):
+                channels.append((from_hounsfield if each.is_ct else relative_to_tissue)(resampled).astype(np.float16))
+        return np.concatenate(channels)

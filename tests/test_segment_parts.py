@@ -1,0 +1,241 @@
+"""The segment task's metrics, losses, geometry and plan, against answers worked out another way."""
+
+import math
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+from helpers import row_of, saved
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from nibabel.affines import apply_affine, from_matvec
+from scipy import ndimage
+from scipy.spatial.distance import cdist
+from scipy.spatial.transform import Rotation
+
+from locum import InputError
+from locum.evidence.segmentation import compare_regions
+from locum.images.intensity import from_hounsfield, is_ct, relative_to_tissue
+from locum.images.registration import rigid_correction
+from locum.images.scan import Scan
+from locum.networks.convolution import Conv3d
+from locum.tasks.segment.architecture import build_segmenter
+from locum.tasks.segment.description import Architecture, Decision
+from locum.tasks.segment.labels import UNKNOWN, Labels
+from locum.tasks.segment.patches import can_mirror
+from locum.tasks.segment.phantoms import head
+from locum.tasks.segment.postprocessing import Guess, best_decision, harmless_decision
+from locum.tasks.segment.preparation import read_aligned
+from locum.tasks.segment.presets import transferred_layers
+from locum.tasks.segment.settings import SegmentSettings
+from locum.tasks.segment.survey import look_at, plan_layout
+from locum.tasks.segment.windows import probabilities
+from locum.training.augmentation import move_patches
+from locum.training.hardware import has_fast_bf16
+from locum.training.losses import dice_and_entropy, layer_transfer
+
+SPACING = (3.0, 1.0, 0.5)
+REGIONS = arrays(bool, (4, 5, 6)).filter(np.any)
+PHANTOM_GRID = np.diag([4.0, 4, 8, 1])
+
+
+def architecture(**changes):
+    usual = {"network": "light", "encoder": "resnet18", "width": 4, "channels": [1], "outputs": 2}
+    return Architecture(**usual | {"volumetric": False, "context": 0, "patch": (1, 32, 32)} | changes)
+
+
+def surface(region):
+    padded, steps = np.pad(region, 1), np.vstack([np.eye(3, dtype=int), -np.eye(3, dtype=int)])
+    return np.array([at for at in np.argwhere(padded) if not all(padded[tuple(at + step)] for step in steps)]) * SPACING
+
+
+@given(REGIONS, REGIONS)
+def test_surface_metrics_match_brute_force(predicted, reference):
+    distances = cdist(surface(predicted), surface(reference))
+    there, back = distances.min(axis=1), distances.min(axis=0)
+    measured = compare_regions(predicted, reference, SPACING, 1)
+    assert measured["hd95"] == pytest.approx(max(np.percentile(there, 95), np.percentile(back, 95)))
+    assert measured["surface_dice"] == pytest.approx(
+        ((there <= 1).sum() + (back <= 1).sum()) / (len(there) + len(back))
+    )
+
+
+def test_overlap_metrics_by_hand_and_empty_masks_count():
+    reference, predicted, nothing = np.zeros((3, 1, 3, 12), bool)
+    reference[0, 0, :4] = predicted[0, 0, 1:4] = predicted[0, 2, 6] = predicted[0, 2, 9:11] = True
+    names = ("dice", "sensitivity", "relative_area_difference", "false_positive_lesions")
+    assert [compare_regions(predicted, reference, SPACING, 1)[name] for name in names] == [0.6, 0.75, 0.5, 2]
+    alarm, miss, quiet = (
+        compare_regions(*pair, SPACING, 1) for pair in [(predicted, nothing), (nothing, reference), (nothing, nothing)]
+    )
+    assert (alarm["dice"], alarm["false_positive_lesions"], miss["dice"], quiet["dice"], quiet["hd95"]) == (
+        0,
+        3,
+        0,
+        1,
+        0,
+    )
+    assert alarm["hd95"] == miss["hd95"] == pytest.approx(math.sqrt(9 + 9 + 36))
+
+
+def test_losses_by_hand():
+    logits = torch.tensor([[0.2, 0.6, 0.5], [0.8, 0.4, 0.5]]).log()[None].requires_grad_()
+    loss = dice_and_entropy(logits, torch.tensor([[1, 0, UNKNOWN]]), UNKNOWN)
+    assert loss.item() == pytest.approx(-(math.log(0.8) + math.log(0.6)) / 2 + 1 - (2 * 0.8 + 1) / (1.2 + 1 + 1))
+    loss.backward()
+    assert (logits.grad[..., 2] == 0).all()
+    student = [torch.tensor([[[0.2], [0.8]]]).log(), torch.tensor([1.0, 3.0])]
+    teacher = [torch.tensor([[[0.5], [0.5]]]).log(), torch.tensor([1.0, 1.0])]
+    assert layer_transfer(student, teacher).item() == pytest.approx(-(math.log(0.2) + math.log(0.8)) / 2 + 2)
+
+
+def test_the_papers_variants_match_its_layers():
+    layers = {
+        name: [layer + 1 for layer in transferred_layers(name, 5)] + [10] for name in ("m1", "m2", "m3", "m4", "m5")
+    }
+    assert layers == {
+        "m1": [10],
+        "m2": [1, 2, 3, 4, 5, 10],
+        "m3": [*range(5, 11)],
+        "m4": [*range(1, 11)],
+        "m5": [*range(2, 11)],
+    }
+    teacher = build_segmenter(architecture(network="fused", channels=[1, 1])).unet(
+        torch.randn(2, 2, 1, 32, 32), range(9)
+    )
+    student = build_segmenter(architecture(network="plain")).unet(torch.randn(2, 1, 1, 32, 32), range(9))
+    assert [each.shape for each in student] == [each.shape for each in teacher]
+    assert [each.shape[-1] for each in student] == [32, 32, 16, 8, 4, 2, 4, 8, 16, 32]
+
+
+def test_an_inflated_encoder_starts_as_the_flat_one():
+    flat = build_segmenter(architecture()).unet.encoder.eval()
+    deep = build_segmenter(architecture(volumetric=True), flat.backbone.state_dict()).unet.encoder.eval()
+    scans = torch.randn(1, 1, 8, 32, 32)
+    assert deep(scans)[-1][:, :, 1].detach().numpy() == pytest.approx(
+        flat(scans[:, :, 4])[-1].detach().numpy(), abs=1e-4
+    )
+
+
+@pytest.mark.skipif(not has_fast_bf16(torch.device("cpu")), reason="this CPU has no bf16 instructions")
+def test_two_slices_get_the_right_gradient_in_bf16():
+    torch.manual_seed(0)
+    convolution, features = Conv3d(36, 32, 3, padding=1, bias=False), torch.randn(8, 36, 2, 14, 14)
+    [exact] = torch.autograd.grad(
+        torch.conv3d(features, convolution.weight, padding=1).square().mean(), convolution.weight
+    )
+    with torch.autocast("cpu"):
+        output = convolution(features.contiguous(memory_format=torch.channels_last_3d))
+    [found] = torch.autograd.grad(output.float().square().mean(), convolution.weight)
+    assert (found - exact).norm() < 0.02 * exact.norm()
+
+
+def test_labels_move_with_their_scans():
+    torch.manual_seed(0)
+    labels = torch.zeros(16, 1, 40, 60, dtype=torch.uint8)
+    labels[:, :, 10:24, 14:30] = 1
+    scans, moved = move_patches(labels[:, None].float(), labels, (32, 48), UNKNOWN, mirror=True)
+    assert ((scans[:, 0] > 0.5) == (moved == 1)).float().mean() > 0.995
+    assert 0.6 < (moved == 1).sum((1, 2, 3)).min() / (14 * 16) < 1
+    assert len({bool(each[..., :24].eq(1).sum() > each[..., 24:].eq(1).sum()) for each in moved}) == 2
+
+
+@given(st.tuples(st.integers(1, 9), st.integers(5, 150), st.integers(5, 90)), st.booleans())
+def test_windows_put_every_voxel_back_in_its_place(shape, volumetric):
+    plan = architecture(volumetric=volumetric, context=0 if volumetric else 1, patch=(4 if volumetric else 1, 32, 32))
+    scans = np.random.default_rng(0).random((1, *shape), np.float32)
+
+    def network(windows):
+        assert max(windows.shape[2:]) <= 96
+        middle = windows if volumetric else windows[:, :, 1:2]
+        return [np.concatenate([1 - middle, middle], axis=1)]
+
+    assert np.abs(probabilities([network, network], scans, plan)[1] - scans[0]).max() < 1e-5
+
+
+def test_post_processing_is_chosen_by_what_the_masks_are_like():
+    chance = np.zeros((1, 20, 20), np.float32)
+    chance[0, :8, :8], chance[0, 12:16, 12:17], chance[0, 19, :3] = 0.99, 0.99, 0.6
+    guess, both = Guess.of(np.stack([1 - chance, chance])), (chance > 0.9).astype(np.uint8)
+    one = both * (np.arange(20) < 10).astype(np.uint8)
+    for reference, rule in ((one, "largest"), (both, "confident")):
+        decision = best_decision([guess.trials(reference, 1)])
+        assert decision == Decision(threshold=50, rules=[rule])
+        assert (guess.mask(decision) == reference).all()
+    assert [harmless_decision([mask], 1).rules for mask in (one, both)] == [["largest"], ["large"]]
+
+
+def test_an_organ_that_keeps_to_one_side_is_not_mirrored():
+    left = np.pad(np.ones((1, 4, 4), np.uint8), ((0, 0), (0, 0), (2, 14)))
+    assert can_mirror([left, left[..., ::-1]] * 5, 2)
+    assert not can_mirror([left + 2 * left[..., ::-1]] * 10, 3)
+
+
+def test_mask_values_are_kept_and_255_is_1():
+    assert [Labels.of(masks, None).values for masks in ([{1}, {255}, set()], [{255}], [{1, 255}], [{4}, {2}])] == [
+        [1],
+        [255],
+        [1, 255],
+        [2, 4],
+    ]
+    labels, mask = Labels(values=[2, 4]), Scan("photograph", np.array([[0, 4, 2]]))
+    assert labels.written(labels.classes(mask, np.eye(4), mask.shape)).tolist() == [[[0, 4, 2]]]
+    with pytest.raises(InputError, match=r"labels \[4\]"):
+        Labels(values=[2]).classes(mask, np.eye(4), mask.shape)
+
+
+def test_ct_keeps_its_units_and_mri_loses_them():
+    mri = head(np.random.default_rng(0))["t1"].astype(np.float32)
+    ct = np.where(mri > 100, mri / 10, -1000)
+    assert [is_ct(Scan("volume", each)) for each in (ct, mri, mri - 200, (mri - mri.mean()) / mri.std())] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+    assert relative_to_tissue(7 * mri + 30) == pytest.approx(relative_to_tissue(mri), abs=1e-4)
+    assert from_hounsfield(np.array([-3000.0, -1000, 40])) == pytest.approx([-2, -2, 0], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("voxel", "units", "has_gpu", "dimensions"),
+    [
+        ((1, 1, 1.5), "mm", True, "3d"),
+        ((1, 1, 1.5), "mm", False, "slices"),
+        ((1, 1, 5), "mm", True, "slices"),
+        ((1, 1, 1), "unknown", True, "slices"),
+    ],
+)
+def test_dimensions_follow_the_anisotropy_and_the_device(tmp_path, voxel, units, has_gpu, dimensions):
+    image = nibabel.Nifti1Image(np.random.default_rng(0).random((64, 64, 20)), np.diag([*voxel, 1]))
+    image.header.set_xyzt_units(units)
+    nibabel.save(image, tmp_path / "a.nii")
+    settings = SegmentSettings.gather({"table": "a", "out": "b", "inputs": "t1"})
+    layout = plan_layout(
+        [look_at(row_of(t1=tmp_path / "a.nii"), ["t1"], None)], ["t1"], settings, None, None, has_gpu=has_gpu
+    )
+    assert (layout.dimensions, layout.patch) == (
+        dimensions,
+        (20 if dimensions == "3d" else 1, *[48 if has_gpu else 32] * 2),
+    )
+    assert layout.preparation.spacing == (None if units == "unknown" else (voxel[2], 1))
+
+
+def test_registration_recovers_a_known_movement():
+    scans = {name: ndimage.zoom(each, (1.5, 1.5, 3), order=1) for name, each in head(np.random.default_rng(0)).items()}
+    grid = np.diag([8 / 3, 8 / 3, 8 / 3, 1])
+    grid[:3, 3] = -95, -95, -30
+    movement = from_matvec(Rotation.from_euler("z", 6, degrees=True).as_matrix(), (7, -5, 2))
+    correction = rigid_correction(Scan("volume", scans["flair"], movement @ grid), Scan("volume", scans["t1"], grid))
+    points = np.array([(60, 0, 0), (0, 60, 0), (-40, -40, 20)])
+    assert np.linalg.norm(apply_affine(correction @ movement, points) - points, axis=1).max() < 1.5
+
+
+def test_a_mask_moves_with_the_sequence_that_it_was_drawn_on(tmp_path):
+    scans, shifted = head(np.random.default_rng(0)), from_matvec(np.eye(3), (9, -6, 0)) @ PHANTOM_GRID
+    grids = {"t1": PHANTOM_GRID, "flair": shifted, "mask": shifted}
+    row = row_of(**{name: saved(tmp_path / f"{name}.nii", scans[name], grid) for name, grid in grids.items()})
+    aligned = read_aligned(row, ["t1", "flair"], "mask", register=True)
+    assert apply_affine(aligned.mask.affine, (24, 24, 4)) == pytest.approx((96, 96, 32), abs=2)
