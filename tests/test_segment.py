@@ -17,9 +17,11 @@ from scipy.stats import spearmanr
 
 import locum
 from locum.cohort.cache import Cache
+from locum.evidence.estimates import Outcomes
 from locum.model.saved import Model
 from locum.progress import Progress
 from locum.report.pages import write_report
+from locum.study.comparisons import compare_arms, lead_recovered, reach_verdict
 from locum.study.crossvalidation import train_arms
 from locum.study.planner import make_plan
 from locum.study.run import open_study
@@ -350,3 +352,17 @@ def test_registration_and_a_data_set_folder_from_the_command_line(heads, tmp_pat
     result = cli("train", "segment", ".", *options.split(), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "registered rigidly" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize(("teacher", "share"), [(0.9, 0.25), (0.5, None)])
+def test_the_share_of_the_lead_is_given_only_if_the_teacher_leads(heads, tmp_path, teacher, share):
+    given = {"table": write_rows(tmp_path / "cases.csv", heads), "teacher_inputs": "t1,flair", "out": tmp_path / "run"}
+    opened = open_study("segment", SegmentSettings.gather(QUICK | given | {"folds": 4}), Progress())
+    cases, ease = np.arange(24), np.linspace(-0.05, 0.05, 24)
+    others = dict.fromkeys([*opened.experiment.scorer.metric_names, "uncertainty", "weight"], np.ones(24))
+    means = {"teacher": teacher, "baseline": 0.5, "student": 0.6}
+    outcomes = {arm: Outcomes(cases, [others | {"dice": means[arm.name] + ease}], [cases % 4]) for arm in opened.arms}
+    comparisons = compare_arms(opened, outcomes)
+    recovered = lead_recovered(opened, outcomes, comparisons)
+    assert (recovered and round(recovered["value"], 6)) == share
+    assert reach_verdict(opened, comparisons).outcome == "helped"  # With every mask there is no control to beat.

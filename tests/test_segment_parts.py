@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from nibabel.affines import apply_affine, from_matvec
+from PIL import Image
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
@@ -239,3 +240,14 @@ def test_a_mask_moves_with_the_sequence_that_it_was_drawn_on(tmp_path):
     row = row_of(**{name: saved(tmp_path / f"{name}.nii", scans[name], grid) for name, grid in grids.items()})
     aligned = read_aligned(row, ["t1", "flair"], "mask", register=True)
     assert apply_affine(aligned.mask.affine, (24, 24, 4)) == pytest.approx((96, 96, 32), abs=2)
+
+
+@pytest.mark.parametrize(("drawn", "blanks"), [(np.s_[40:50, 40:50], True), (np.s_[2:6, 2:6], False)])
+def test_a_surround_that_holds_the_lesions_is_kept(tmp_path, drawn, blanks):
+    picture, mask = np.zeros((2, 100, 100), np.uint8)
+    picture[30:80, 30:80], picture[2:6, 2:6], mask[drawn] = np.random.default_rng(0).integers(50, 200, (50, 50)), 255, 1
+    for name, pixels in (("cells", picture), ("mask", mask)):
+        Image.fromarray(pixels).save(tmp_path / f"{name}.png")
+    found = look_at(row_of(cells=tmp_path / "cells.png", mask=tmp_path / "mask.png"), ["cells"], "mask")
+    settings = SegmentSettings.gather({"table": "a", "out": "b", "inputs": "cells"})
+    assert plan_layout([found], ["cells"], settings, None, None, has_gpu=False).preparation.sector == blanks

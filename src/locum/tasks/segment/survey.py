@@ -12,6 +12,7 @@ from locum.errors import InputError, Problems
 from locum.images.geometry import Region, acquired_plane, whole
 from locum.images.intensity import is_ct
 from locum.images.scan import Kind
+from locum.images.sector import find_sector
 from locum.images.signature import Signature, signatures
 from locum.tasks.segment.labels import drawn_slices
 from locum.tasks.segment.preparation import Input, Preparation, read_aligned
@@ -22,6 +23,8 @@ LEAST_SLICES = 16  # For a 3D network.
 PATCH_SHARE = {False: 0.5, True: 0.75}  # Of a slice's side, by whether there is a GPU. Small ones learn sooner.
 LONGEST_PATCH_SIDE = {False: 160, True: 320}
 LONGEST_BLOCK = {False: (16, 64), True: (64, 160)}  # Slices, and side.
+# With this much of this many masks outside the supposed sector, the pictures are not ultrasound.
+STRAY_SHARE, STRAY_CASES = 0.1, 0.05
 THIN_SHARE = 0.8  # Of the masks. With this many one slice thick, the user is asked what they mean.
 
 
@@ -35,11 +38,13 @@ class Surveyed:
     is_ct: Mapping[str, bool]
     values: frozenset[int] | None  # The mask's, without 0. None if there is no mask.
     drawn: Sequence[np.ndarray]  # Which slices hold a label, along each RAS axis.
+    is_drawn_outside: bool  # Whether the mask lies on what would be blanked as an ultrasound's surround.
 
 
 def look_at(row: Row, columns: Sequence[str], mask_column: str | None) -> Surveyed:
     aligned = read_aligned(row, columns, mask_column, register=False)
     lead, mask = aligned.lead, aligned.mask
+    sector = find_sector(lead)
     return Surveyed(
         kind=lead.kind,
         in_mm=lead.in_mm,
@@ -49,6 +54,9 @@ def look_at(row: Row, columns: Sequence[str], mask_column: str | None) -> Survey
         is_ct={column: is_ct(scan) for column, scan in aligned.scans.items()},
         values=frozenset(np.unique(mask.array).tolist()) - {0} if mask else None,
         drawn=[drawn_slices(mask, plane)[1] for plane in range(3)] if mask and min(lead.shape) > 1 else [],
+        is_drawn_outside=bool(
+            mask and sector is not None and (mask.array[~sector] > 0).sum() > STRAY_SHARE * (mask.array > 0).sum()
+        ),
     )
 
 
@@ -99,7 +107,7 @@ def plan_layout(
     *,
     has_gpu: bool,
 ) -> Layout:
-    """Spacing, patch and dimensions from the median scan. It looks at no lesion, so no test fold informs it."""
+    """Spacing, patch and dimensions from the median scan."""
     plane = Counter(found.plane for found in surveyed).most_common(1)[0][0] if drawn_plane is None else drawn_plane
     regions = [found.regions[plane] for found in surveyed]
     voxel, spacing = np.median([region.voxel for region in regions], axis=0), None
@@ -117,6 +125,7 @@ def plan_layout(
     elif dimensions is None:
         is_even = spacing and spacing[0] <= MOST_ANISOTROPY * spacing[1] and shape[0] >= LEAST_SLICES
         dimensions = "3d" if has_gpu and is_even and drawn_plane is None else "slices"
+    strays = sum(found.is_drawn_outside for found in surveyed)
     keeps_slices = plane is None or drawn_plane is not None
 
     preparation = Preparation(
@@ -127,7 +136,7 @@ def plan_layout(
         side=round(shape[1:].max()),
         slices="kept" if keeps_slices else "resampled" if dimensions == "3d" or settings.spacing else "kept if near",
         registers=settings.register_scans,
-        sector=not settings.keep_surround,
+        sector=not settings.keep_surround and strays <= STRAY_CASES * len(surveyed),
     )
     patch = _patch(shape, dimensions, has_gpu)
     patch = (*patch[: 3 - len(settings.patch or [])], *(settings.patch or []))
