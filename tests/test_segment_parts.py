@@ -17,6 +17,8 @@ from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
 from locum import InputError
+from locum.cohort.alignment import read_aligned
+from locum.cohort.survey import look_at
 from locum.evidence.segmentation import compare_regions
 from locum.images.intensity import from_hounsfield, is_ct, relative_to_tissue
 from locum.images.registration import rigid_correction
@@ -25,13 +27,12 @@ from locum.networks.convolution import Conv3d
 from locum.tasks.segment.architecture import build_segmenter
 from locum.tasks.segment.description import Architecture, Decision
 from locum.tasks.segment.labels import UNKNOWN, Labels
+from locum.tasks.segment.layout import plan_layout
 from locum.tasks.segment.patches import can_mirror
 from locum.tasks.segment.phantoms import head
 from locum.tasks.segment.postprocessing import Guess, best_decision, harmless_decision
-from locum.tasks.segment.preparation import read_aligned
 from locum.tasks.segment.presets import transferred_layers
 from locum.tasks.segment.settings import SegmentSettings
-from locum.tasks.segment.survey import look_at, plan_layout
 from locum.tasks.segment.windows import probabilities
 from locum.training.augmentation import move_patches
 from locum.training.hardware import has_fast_bf16

@@ -32,7 +32,7 @@ Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda
 
 @app.command()
 def demo(
-    task: Annotated[str, typer.Argument(help="The task to show: segment or classify.")] = "segment",
+    task: Annotated[str, typer.Argument(help="The task to show: segment, classify or anomaly.")] = "segment",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. Default: locum-demo.")] = None,
 ) -> None:
     """Run a whole study on synthetic phantoms, with no network."""
@@ -105,6 +105,7 @@ def predict(
         list[str] | None, typer.Option(metavar="COLUMN=FILE", help="One case, in place of a table. Once a column.")
     ] = None,
     saliency: Annotated[bool, typer.Option("--saliency", help="Also write a map of where the model looked.")] = False,
+    synthetic: Annotated[bool, typer.Option("--synthetic", help="Also write the synthetic healthy image.")] = False,
     device: Device = "auto",
 ) -> None:
     """Predict new cases with a saved model."""
@@ -114,7 +115,9 @@ def predict(
     with showing_progress() as progress:
         from locum.model.saved import load_model
 
-        results = load_model(model, device).predict(table or scans, out, saliency=saliency, progress=progress)
+        results = load_model(model, device).predict(
+            table or scans, out, saliency=saliency, synthetic=synthetic, progress=progress
+        )
     failures = [result["status"] for result in results if result["status"] != "ok"]
     print(f"Predicted {len(results) - len(failures)} of {len(results)} cases: {out / 'predictions.csv'}")
     if warned := [result for result in results if result["warning"]]:

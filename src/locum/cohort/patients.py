@@ -1,8 +1,10 @@
 """Finds the cases that are one person: by patient id, and by showing the same image."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from locum.cohort.copies import same_images
@@ -23,6 +25,13 @@ class Case:
 class Patients:
     of: dict[Case, int]
     copies: list[tuple[Row, Row]]  # Pairs that show the same image under different patient ids.
+
+
+def patient_weights(cases: Sequence[Case]) -> np.ndarray:
+    """So that each patient counts once, however many cases they have."""
+    patients = [folded_value(case.row.patient) for case in cases]
+    counts = Counter(patients)
+    return np.array([1 / counts[patient] for patient in patients])
 
 
 def link_patients(cases: Sequence[Case], *, ids_span_tables: bool = True) -> Patients:

@@ -21,11 +21,19 @@ def direction(difference: Mapping[str, Any] | None) -> int:
     return 1 if difference["value"] > 0 else -1
 
 
-def judge(metric: str, over_baseline: Figures, over_control: Figures | None, *, needs_control: bool = True) -> Verdict:
+def judge(
+    metric: str,
+    over_baseline: Figures,
+    over_control: Figures | None,
+    *,
+    needs_control: bool = True,
+    helper: str = "teacher",
+) -> Verdict:
     """Takes the student's lead over the baseline and, if one was trained, over the control.
 
     A control is needed wherever something cheaper than the teacher could explain a gain.
     """
+    metric = metric.lower() if " " in metric else metric  # A phrase, and not a name such as Dice.
     measured = f"The student's {metric} differs from the baseline's by {_described(over_baseline)}."
     if over_control:
         measured += f" It differs from the control's by {_described(over_control)}."
@@ -35,13 +43,13 @@ def judge(metric: str, over_baseline: Figures, over_control: Figures | None, *, 
             f" {over_baseline['detectable']:.3f} ({POWER:.0%} power)."
         )
     if direction(over_baseline) < 0:
-        return Verdict("hurt", "The teacher hurt", measured)
+        return Verdict("hurt", f"The {helper} hurt", measured)
     if direction(over_baseline) == 0:
         if not over_baseline["low"] <= 0 <= over_baseline["high"]:
             measured += " The interval leaves out zero, but the difference does not hold up across folds."
         return Verdict("no difference shown", "No difference shown", measured)
     if direction(over_control) > 0 or not needs_control:
-        return Verdict("helped", "The teacher helped", measured)
+        return Verdict("helped", f"The {helper} helped", measured)
     doubt = "not the control, which has no teacher" if over_control else "no control was trained"
     measured += f" The student beat the baseline, but {doubt}, so the gain cannot be credited to the teacher."
     return Verdict("no difference shown", "No difference shown that is due to the teacher", measured)

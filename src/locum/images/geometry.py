@@ -90,6 +90,16 @@ def overlap(one: Scan, other: Scan) -> float:
     return max(share(one, other), share(other, one))
 
 
+def cut(array: np.ndarray, corner: np.ndarray, shape: np.ndarray, outside: int | None = None) -> np.ndarray:
+    """A box of the last three axes that overlaps the array. Beyond it is the value `outside`, or else its edge."""
+    start = np.maximum(corner, 0)
+    slices, rows, columns = map(slice, start, corner + shape)
+    inner = array[..., slices, rows, columns]
+    before = start - corner
+    widths = [*[(0, 0)] * (array.ndim - 3), *zip(before, shape - before - inner.shape[-3:], strict=True)]
+    return np.pad(inner, widths, "edge") if outside is None else np.pad(inner, widths, constant_values=outside)
+
+
 def regrid(
     array: np.ndarray, affine: np.ndarray, grid: np.ndarray, shape: tuple[int, ...], *, outside: int | None = None
 ) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from nibabel.affines import apply_affine
+from nibabel.orientations import io_orientation
 from PIL import Image, ImageOps
 
 from locum.errors import InputError
@@ -29,6 +30,12 @@ def read_mask(path: Path, scan: Scan | None = None) -> Scan:
     if scan:
         _require_on(mask, scan)
     return mask
+
+
+def drawn_slices(mask: Scan, plane: int) -> tuple[int, np.ndarray]:
+    """The mask's own axis nearest to the RAS axis `plane`, and which slices along it hold a label."""
+    axis = list(io_orientation(mask.affine)[:, 0]).index(plane)
+    return axis, np.moveaxis(mask.channels[0], axis, 0).any(axis=(1, 2))
 
 
 def _picture_labels(path: Path, pixels: np.ndarray) -> np.ndarray:

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 from nibabel.affines import from_matvec, voxel_sizes
+from scipy import ndimage
 
 from locum.errors import InputError
 from locum.images.geometry import resample, whole
 from locum.images.scan import Scan
 
 LONGEST_SIDE = 96  # Voxels. A rigid fit is found to a fraction of one, so more only costs time.
+SAMPLES = 6000  # Voxels that the fit is judged on.
 LEAST_SIDE = 4  # What ITK's smoothing needs.
+SMALLEST_STEP = 0.01  # Of a pixel.
 MOST_SHIFT = 0.25  # Of the field of view.
 MOST_DEGREES = 30
 
@@ -22,19 +25,28 @@ def rigid_correction(moving: Scan, fixed: Scan) -> np.ndarray:
 
     if moving.kind != "volume" or min(*moving.shape, *fixed.shape) < LEAST_SIDE:
         raise InputError(f"only volumes of {LEAST_SIDE} slices or more can be registered. Leave out --register.")
-    region = whole(fixed)
+    region, (small, small_mask), (other, other_mask) = whole(fixed), _as_itk(fixed), _as_itk(moving)
+    pixel = min(small.GetSpacing())
     transform = SimpleITK.Euler3DTransform(region.centre.tolist())
     method = SimpleITK.ImageRegistrationMethod()
     method.SetMetricAsMattesMutualInformation(32)
+    method.SetMetricSamplingStrategy(method.RANDOM)
+    method.SetMetricSamplingPercentage(min(1, SAMPLES / small.GetNumberOfPixels()), seed=1)
+    method.SetMetricUseFixedImageGradientFilter(False)
+    method.SetMetricUseMovingImageGradientFilter(False)
+    if small_mask is not None:
+        method.SetMetricFixedMask(small_mask)
+    if other_mask is not None:
+        method.SetMetricMovingMask(other_mask)
     method.SetInterpolator(SimpleITK.sitkLinear)
-    method.SetOptimizerAsRegularStepGradientDescent(float(region.voxel.min()), 1e-3, 100, 0.6, 1e-8)
+    method.SetOptimizerAsRegularStepGradientDescent(pixel, SMALLEST_STEP * pixel, 100, 0.6, 1e-8)
     method.SetOptimizerScalesFromPhysicalShift()
-    method.SetShrinkFactorsPerLevel([2, 1])
-    method.SetSmoothingSigmasPerLevel([2 * float(region.voxel.min()), 0])
+    method.SetShrinkFactorsPerLevel([1, 1])
+    method.SetSmoothingSigmasPerLevel([2 * pixel, 0])
     method.SetInitialTransform(transform, inPlace=True)
     method.SetNumberOfWorkUnits(1)  # Threads would sum in a varying order.
     try:
-        method.Execute(_as_itk(fixed), _as_itk(moving))
+        method.Execute(small, other)
     except RuntimeError as error:
         raise InputError("registration to the first scan failed. Check that both are this case's.") from error
 
@@ -52,8 +64,8 @@ def moved(scan: Scan, correction: np.ndarray) -> Scan:
     return replace(scan, affine=correction @ scan.affine)
 
 
-def _as_itk(scan: Scan) -> Any:
-    """A small copy in one axis order, so that the result does not depend on how the scan was stored."""
+def _as_itk(scan: Scan) -> tuple[Any, Any]:
+    """A small copy in one axis order, however the scan was stored, and a mask that leaves out any blank slices."""
     import SimpleITK
 
     region = whole(scan)
@@ -61,8 +73,14 @@ def _as_itk(scan: Scan) -> Any:
     shape = tuple(np.rint(region.extent / voxel).astype(int).clip(LEAST_SIDE))
     grid = region.grid(shape)
     [pixels] = resample(scan, grid, shape)
-    image = SimpleITK.GetImageFromArray(np.nan_to_num(pixels, nan=np.nanmin(pixels)).astype(np.float32).T)
+    pixels = np.nan_to_num(pixels, nan=np.nanmin(pixels)).astype(np.float32)
+    is_blank = np.ptp(pixels, axis=(1, 2)) == 0
+    # Smoothing would carry a blank slice into its neighbours, past the mask, so each takes its nearest one's pixels.
+    pixels = pixels[ndimage.distance_transform_edt(is_blank, return_indices=True)[1][0]]
+    filled = np.broadcast_to(~is_blank[:, None, None], shape)
+    image, mask = (SimpleITK.GetImageFromArray(each.T) for each in (pixels, filled.astype(np.uint8)))
     image.SetSpacing(voxel_sizes(grid).tolist())
     image.SetDirection(region.directions.ravel().tolist())
     image.SetOrigin(grid[:3, 3].tolist())
-    return image
+    mask.CopyInformation(image)
+    return image, mask if is_blank.any() else None  # A mask doubles the time.

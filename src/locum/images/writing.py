@@ -14,25 +14,33 @@ GEOMETRY_FIELDS = (
 )
 
 
-def write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
+def write_volume(path: Path, array: np.ndarray, affine: np.ndarray, note: str = "") -> None:
     image = nibabel.Nifti1Image(array, affine)
     image.set_qform(affine, code="aligned")
     image.header.set_xyzt_units("mm")
+    image.header["descrip"] = note
     nibabel.save(image, path)
 
 
-def write_mask(stem: Path, labels: np.ndarray, like: Scan) -> Path:
-    """Writes labels on a scan's own grid: NIfTI for a volume, PNG for a photograph. No text of its header is copied."""
-    path = stem.with_name(stem.name + (".nii.gz" if like.kind == "volume" else ".png"))
+def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Path:
+    """Writes on a scan's own grid: NIfTI for a volume and, for a photograph, labels as PNG and real numbers as TIFF.
+
+    No text of the scan's header is copied. The `note` goes in the file's own.
+    """
+    is_real = values.dtype.kind == "f"
+    path = stem.with_name(stem.name + (".nii.gz" if like.kind == "volume" else ".tif" if is_real else ".png"))
     if like.kind != "volume":
-        colours = np.stack([labels[0] >> 16, labels[0] >> 8, labels[0]], axis=-1) if labels.dtype != np.uint8 else None
-        Image.fromarray(labels[0] if colours is None else colours.astype(np.uint8)).save(path)
+        pixels = values[0]
+        if not is_real and pixels.dtype != np.uint8:
+            pixels = np.stack([pixels >> 16, pixels >> 8, pixels], axis=-1).astype(np.uint8)
+        Image.fromarray(pixels).save(path, description=note)
     elif like.header is None:
-        write_volume(path, labels, like.affine)
+        write_volume(path, values, like.affine, note)
     else:
-        image = nibabel.Nifti1Image(labels.reshape(like.header.get_data_shape()[:3]), None)
+        image = nibabel.Nifti1Image(values.reshape(like.header.get_data_shape()[:3]), None)
         for name in GEOMETRY_FIELDS:
             image.header[name] = like.header[name]
+        image.header["descrip"] = note
         nibabel.save(image, path)
     return path
 

@@ -33,6 +33,7 @@ class Model:
         out: Location | None = None,
         *,
         saliency: bool = False,
+        synthetic: bool = False,
         progress: Progress | None = None,
     ) -> list[Json]:
         """Predicts a table, or one case given as {column: file}, and gives the rows of predictions.csv.
@@ -41,8 +42,10 @@ class Model:
         """
         progress = progress or Progress()
         folder = None if out is None else Path(out)
-        if saliency and not self.predictor.has_saliency:
-            raise InputError(f"A {self.manifest.task} model has no saliency map. Leave out --saliency.")
+        extras = [name for name, is_asked in (("saliency", saliency), ("synthetic", synthetic)) if is_asked]
+        for name in extras:
+            if name not in self.predictor.extras:
+                raise InputError(f"This {self.manifest.task} model has no {name} map. Leave out --{name}.")
         if saliency and folder is None:
             raise InputError("Saliency maps are files, so they need `out`.")
         rows = self._rows(cases)
@@ -52,7 +55,7 @@ class Model:
         progress.begin("Predicting", len(rows))
         results = []
         for row in rows:
-            results.append(self._predict_row(row, folder, saliency))
+            results.append(self._predict_row(row, folder, extras))
             progress.advance()
         if folder:
             columns = [
@@ -78,13 +81,13 @@ class Model:
         problems.raise_any()
         return table.rows
 
-    def _predict_row(self, row: Row, folder: Path | None, saliency: bool) -> Json:
+    def _predict_row(self, row: Row, folder: Path | None, extras: Sequence[str]) -> Json:
         result = {"case": row.case, "status": "ok", "warning": ""}
         if empty := [column for column in self.predictor.reads if not row[column]]:
             return result | {"status": f"{row.place(empty[0])}: the cell is empty, and the model needs it."}
         try:
             stem = folder / file_stem(row.case) if folder else None
-            predicted = self.predictor.predict(row, self.networks, stem, saliency=saliency)
+            predicted = self.predictor.predict(row, self.networks, stem, extras)
         except InputError as error:
             return result | {"status": " ".join(error.problems)}
         cells = {name: value.name if isinstance(value, Path) else value for name, value in predicted.cells.items()}

@@ -10,7 +10,7 @@ from torch import nn
 def as_function(network: nn.Module) -> Callable[..., list[np.ndarray]]:
     """Runs in fp32 wherever the network is, so that a result does not depend on the hardware's bf16."""
     network.eval()
-    device = next(network.parameters()).device
+    device = next(iter(network.state_dict().values())).device
 
     def function(*arrays: np.ndarray) -> list[np.ndarray]:
         with torch.inference_mode():

@@ -17,12 +17,12 @@ OVER_CONTROL = "student - control"
 
 
 def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Json]:
-    """The student against the control, and every arm against the baseline, on the cases that both were tested on."""
+    """The student against the control, and each arm against its rival or the baseline, on the cases they share."""
     arms, scorer = {arm.name: arm for arm in outcomes}, study.experiment.scorer
     pairs = [("student", "baseline"), ("student", "control")]
     for name, arm in arms.items():
         if name not in ("student", "baseline"):
-            pairs.append((name, arm.variant_of.name if arm.variant_of else "baseline"))
+            pairs.append((name, arm.variant_of.name if arm.variant_of else arm.ablation_of or "baseline"))
     comparisons = {}
     for names in pairs:
         if not (shared := _on_shared_cases(study, outcomes, names)):
@@ -62,9 +62,13 @@ def _on_shared_cases(study: Study, outcomes: Mapping[Arm, Outcomes], names: Sequ
 def reach_verdict(study: Study, comparisons: Mapping[str, Json]) -> Verdict:
     scorer = study.experiment.scorer
     main = {name: figures[scorer.main_metric] for name, figures in comparisons.items()}
+    name, helper = scorer.metric_names[scorer.main_metric], study.experiment.helper
+    if OVER_BASELINE in main and main[OVER_BASELINE]["value"] is None:
+        why = f"{name} cannot be measured on these cases. Test the model with locum evaluate, on cases with answers."
+        return Verdict("not tested", f"The {helper} was not tested", why)
     if OVER_BASELINE in main:
-        name, needs_control = scorer.metric_names[scorer.main_metric], "control" in study.experiment.arms
-        return judge(name, main[OVER_BASELINE], main.get(OVER_CONTROL), needs_control=needs_control)
+        needs_control = "control" in study.experiment.arms
+        return judge(name, main[OVER_BASELINE], main.get(OVER_CONTROL), needs_control=needs_control, helper=helper)
     if study.settings.folds == 1:
         why = "Every case was trained on, so there is no cross-validated figure. Test the model with locum evaluate."
         return Verdict("not tested", "Nothing was tested", why)
@@ -72,7 +76,7 @@ def reach_verdict(study: Study, comparisons: Mapping[str, Json]) -> Verdict:
         return Verdict(
             "not tested", "No teacher to test", "This study had no teacher. Its figures are cross-validated."
         )
-    return Verdict("not tested", "The teacher was not tested", "That needs both the student and the baseline arm.")
+    return Verdict("not tested", f"The {helper} was not tested", "That needs both the student and the baseline arm.")
 
 
 def model_candidates(arms: Sequence[Arm]) -> list[Arm]:

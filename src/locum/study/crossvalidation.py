@@ -47,7 +47,8 @@ def train_arms(study: Study, plan: Plan, keep: dict[Arm, Path], progress: Progre
                 progress.advance(plan.step_seconds[stage], label)
             networks[stage].zero_grad()
         for arm in study.arms:
-            cases = study.splits.test(arm.cohort, split)
+            is_tested = study.settings.folds > 1
+            cases = study.splits.test(arm.cohort, split) if is_tested else study.experiment.validation_cases()
             outputs = study.experiment.outputs(arm, as_function(networks[arm.stage]), cases)
             result.outputs[arm, split.repeat].update(zip(cases, outputs, strict=True))
             if arm in keep and split.repeat == 0:
@@ -81,6 +82,7 @@ def fold_decision(study: Study, arm: Arm, trained: Trained, split: Split) -> Jso
 
 
 def final_decision(study: Study, arm: Arm, trained: Trained) -> Json:
-    """The saved model's thresholds, from the out-of-fold outputs of its own networks."""
+    """The saved model's thresholds, from what its own networks made of cases that they never saw."""
     cases, outputs = study.experiment.cohorts[arm.cohort], trained.outputs[arm, 0]
+    cases = [case for case in cases if case in outputs] or cases
     return study.experiment.scorer.fit(cases, [outputs[case] for case in cases] if outputs else None)

@@ -103,7 +103,7 @@ def _assess(model: Model, rows: Sequence[Row], answers: str, problems: Problems,
 def _verdict(findings: Json, arm: str, cases: int) -> Json:
     name, figure = findings["metric_names"][findings["main_metric"]], findings["arms"][arm][findings["main_metric"]]
     if figure["value"] is None:
-        headline, explanation = f"No {name} for these {cases} cases", "It needs cases of every class."
+        headline, explanation = f"No {name} for these {cases} cases", "It needs cases of every kind."
     else:
         headline = f"{name} {figure['value']:.3f} on {cases} cases"
         explanation = f"Its 95% interval is {figure['low']:.3f} to {figure['high']:.3f}. No teacher is tested here."

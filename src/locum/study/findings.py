@@ -32,7 +32,8 @@ def describe_study(
 ) -> Json:
     experiment, scorer = study.experiment, study.experiment.scorer
     findings = describe_scores(study.task, experiment.title, scorer, {arm.name: each for arm, each in outcomes.items()})
-    findings["charts"].append(describe_chart(LEARNING, {arm.name: _learning_curve(arm, trained) for arm in study.arms}))
+    if curves := {arm.name: _learning_curve(arm, trained) for arm in study.arms if arm.stage.epochs}:
+        findings["charts"].append(describe_chart(LEARNING, curves))
     main_cohort = experiment.arms["baseline"].cohort
     on_main_cohort = {arm.name: each for arm, each in outcomes.items() if arm.cohort == main_cohort}
     notes = list(experiment.notes)
@@ -53,7 +54,7 @@ def describe_study(
             arm.name: {
                 "description": arm.description,
                 "cases": len(experiment.cohorts[arm.cohort]),
-                "steps": [plan.steps[stage] for stage in _chain(arm.stage)],
+                "steps": [plan.steps[stage] for stage in _chain(arm.stage) if stage.epochs],
             }
             for arm in study.arms
         },
@@ -112,13 +113,14 @@ def _design(study: Study) -> str:
 
 
 def _methods(study: Study, plan: Plan, has_comparisons: bool) -> str:
-    steps = ", ".join(dict.fromkeys(f"{stage.stream} {count:,}" for stage, count in plan.steps.items()))
+    steps = ", ".join(dict.fromkeys(f"{stage.stream} {count:,}" for stage, count in plan.steps.items() if count))
     sentences = [
         f"Models were trained with Locum {__version__} ({study.settings.preset} preset, seed {study.settings.seed}) on"
         f" {describe(study.fabric)}.",
         study.experiment.methods(study.stages),
-        f"The number of steps was fixed before training ({steps}), and the last weights were kept.",
     ]
+    if steps:
+        sentences.append(f"The number of steps was fixed before training ({steps}).")
     if study.settings.folds > 1:
         sentences += [
             f"Figures come from stratified {_design(study)}, with out-of-fold predictions pooled. No stage saw a"

@@ -13,7 +13,7 @@ from locum.errors import InputError
 from locum.networks.arrays import as_function
 from locum.progress import Progress
 from locum.study.study import Study
-from locum.tasks.arms import Stage
+from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Tested
 
 LEAST_STEPS = 20  # Fewer hardly move a network from where it began.
@@ -37,7 +37,8 @@ def make_plan(study: Study, started: float, progress: Progress) -> Plan:
     """`started` is when the command began, by the monotonic clock."""
     settings = study.settings
     if settings.steps:
-        return Plan(dict.fromkeys(study.stages, settings.steps), dict.fromkeys(study.stages, 1.0), None)
+        steps = {stage: settings.steps if stage.epochs else 0 for stage in study.stages}
+        return Plan(steps, dict.fromkeys(study.stages, 1.0), None)
 
     usual = {stage: _usual_steps(study, stage) for stage in study.stages}
     step_seconds, fixed = _measure(study, progress)
@@ -46,7 +47,7 @@ def make_plan(study: Study, started: float, progress: Progress) -> Plan:
         return fixed + sum(count * step_seconds[stage] * study.times_trained(stage) for stage, count in steps.items())
 
     def scaled(factor: float) -> dict[Stage, int]:
-        return {stage: max(LEAST_STEPS, round(factor * count)) for stage, count in usual.items()}
+        return {stage: max(LEAST_STEPS, round(factor * count)) if count else 0 for stage, count in usual.items()}
 
     steps = scaled(1)
     if settings.minutes:
@@ -94,8 +95,7 @@ def _measure(study: Study, progress: Progress) -> tuple[dict[Stage, float], floa
         trained = {need: networks[need.kind] for need in stage.needs}
         networks[kind], steps = study.begin(stage, study.splits.all[0], 10**6, trained)
         to_begin[kind] = monotonic() - began
-        list(islice(steps, WARM_UP_STEPS))
-        per_step[kind] = _step_seconds(steps, allowed)
+        per_step[kind] = _step_seconds(steps, allowed) if stage.epochs else 0.0
         progress.advance()
     fixed = sum(to_begin[stage.kind] * study.times_trained(stage) for stage in study.stages)
     return {stage: per_step[stage.kind] for stage in study.stages}, fixed + _scoring_seconds(study, networks)
@@ -103,6 +103,7 @@ def _measure(study: Study, progress: Progress) -> tuple[dict[Stage, float], floa
 
 def _step_seconds(steps: Iterator[float], allowed: float) -> float:
     """The median of a few stretches, so that a cold start or another program's burst of work does not set the plan."""
+    list(islice(steps, WARM_UP_STEPS))
     times = [monotonic()]
     while times[-1] - times[0] <= allowed:
         next(steps)
@@ -111,22 +112,27 @@ def _step_seconds(steps: Iterator[float], allowed: float) -> float:
     return float(np.median([stretch.mean() for stretch in stretches]))
 
 
+def _scoring_kind(arm: Arm) -> tuple[str, str]:
+    """Arms that share this take the same time to score a case."""
+    return arm.cohort, arm.stage.stream
+
+
 def _scoring_seconds(study: Study, networks: dict[str, nn.Module]) -> float:
     if study.settings.folds == 1:
         return REPORT_SECONDS
     experiment, scorer = study.experiment, study.experiment.scorer
     per_case = {}
-    for arm in {arm.cohort: arm for arm in study.arms}.values():
+    for key, arm in {_scoring_kind(arm): arm for arm in study.arms}.items():
         cases, network = experiment.cohorts[arm.cohort], as_function(networks[arm.stage.kind])
         began = monotonic()
         experiment.outputs(arm, network, cases[:1])  # The first call also builds kernels.
         timed = cases[: TIMED_CASES if monotonic() - began < 1 else 1]
         began = monotonic()
         outputs = experiment.outputs(arm, network, timed)
-        per_case[arm.cohort] = (monotonic() - began) / len(timed)
+        per_case[key] = (monotonic() - began) / len(timed)
     began = monotonic()
     experiment.illustrate(arm, Tested(cases[0], outputs[0], scorer.fit(cases, None), network))
     galleries = [experiment.gallery(len(cases), is_saved=number == 0) for number in range(len(study.arms))]
     pictures = sum(map(len, galleries)) * (monotonic() - began)
-    scoring = sum(per_case[arm.cohort] * len(experiment.cohorts[arm.cohort]) for arm in study.arms)
+    scoring = sum(per_case[_scoring_kind(arm)] * len(experiment.cohorts[arm.cohort]) for arm in study.arms)
     return REPORT_SECONDS + pictures + scoring * study.settings.repeats

@@ -8,6 +8,7 @@ from locum.tasks.contract import Task
 TASKS = {
     "classify": "locum.tasks.classify",
     "segment": "locum.tasks.segment",
+    "anomaly": "locum.tasks.anomaly",
 }
 
 

@@ -12,7 +12,7 @@ class Stage:
     kind: str  # Tells the task which lesson to build. Stages of a kind take the same time a step.
     stream: str  # Stages of a stream start from the same random weights and draw the same batches.
     cohorts: tuple[str, ...]  # All that it may read. An epoch is a pass over the first.
-    epochs: float
+    epochs: float  # At 0, its network is used as it is built.
     batch: int
     start: "Stage | None" = None  # Whose weights it goes on from.
     teacher: "Stage | None" = None  # Whose frozen network it learns from.
@@ -33,6 +33,7 @@ class Arm:
     cohort: str
     by_default: bool = True
     variant_of: "Arm | None" = None  # The same networks and thresholds, given other scans. It comes with that arm.
+    ablation_of: str | None = None  # The arm that it differs from in one idea, and so is compared with.
 
 
 def in_order(stages: Iterable[Stage]) -> list[Stage]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,7 +68,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def results(self, cases: Sequence[Case], outputs: Sequence[Any], decision: Json) -> Results:
-        """The columns of out_of_fold.csv, under a decision from `fit`."""
+        """Under a decision from `fit`. Columns with one value for each case go in out_of_fold.csv."""
 
     @abstractmethod
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
@@ -94,6 +94,7 @@ class Experiment(ABC):
     """A task bound to one study's settings and data."""
 
     title: str
+    helper = "teacher"  # What the student has and the baseline lacks.
     picture_notes: str
     cohorts: Cohorts
     left_out: list[LeftOut]
@@ -108,6 +109,10 @@ class Experiment(ABC):
     @abstractmethod
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
         """`training` holds only cases that the stage may see, and `trained` the networks of the stages it needs."""
+
+    def validation_cases(self) -> Sequence[Case]:
+        """Those that a study with one fold keeps out of training, and so can set its thresholds on."""
+        return []
 
     @abstractmethod
     def outputs(self, arm: Arm, network: Network, cases: Sequence[Case]) -> Sequence[Any]:
@@ -147,14 +152,14 @@ class Predictor(ABC):
     title: str
     reads: Sequence[str]
     may_read: Sequence[str] = ()
-    has_saliency = False
+    extras: Sequence[str] = ()  # Further maps that it writes if asked.
     writes: Sequence[str]
     answers: str  # The column that held the right answers in training.
     scorer: Scorer
     decision: Json
 
     @abstractmethod
-    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Prediction:
+    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         """Any files are named from `stem`."""
 
     @abstractmethod

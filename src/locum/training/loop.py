@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from locum.errors import InputError
 
 Batch = Mapping[str, Tensor]
 WARM_UP = 0.1
+VALIDATIONS = 10
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -26,6 +28,7 @@ class Update:
     learning_rate: float
     weight_decay: float
     anneal: bool  # Warm up and follow a cosine down, or keep the rate constant.
+    momentum: float = 0.9
 
     def rate_at(self, step: int, steps: int) -> float:
         if not self.anneal:
@@ -41,6 +44,11 @@ class Lesson:
     augment: Callable[[Batch], Batch]
     updates: Sequence[Update]
     result: nn.Module
+    validation_error: Callable[[torch.device], float] | None = None  # If given, the weights with the least are kept.
+
+    @classmethod
+    def none_for(cls, network: nn.Module) -> "Lesson":
+        return cls(lambda random: {}, lambda batch: batch, [], network)
 
 
 def seed_from(*parts: str | int) -> int:
@@ -51,6 +59,7 @@ def seed_from(*parts: str | int) -> int:
 def take_steps(lesson: Lesson, steps: int, seed: int, fabric: Fabric) -> Iterator[float]:
     """Trains, yielding the first update's loss after each step. All chance follows from `seed` and the step."""
     learners = [_set_up(update, fabric) for update in lesson.updates]
+    least, best = math.inf, None
     for step in range(steps):
         random = np.random.default_rng([seed, step])
         torch.manual_seed(int(random.integers(2**63)))
@@ -67,7 +76,16 @@ def take_steps(lesson: Lesson, steps: int, seed: int, fabric: Fabric) -> Iterato
             losses.append(loss.item())
         if not all(map(math.isfinite, losses)):
             raise InputError(f"the loss is not finite at step {step + 1}. Lower the learning rate, or use fp32.")
+        if lesson.validation_error and (step + 1) * VALIDATIONS // steps > step * VALIDATIONS // steps:
+            lesson.result.eval()
+            with torch.no_grad(), fabric.autocast():
+                error = lesson.validation_error(fabric.device)
+            lesson.result.train()
+            if error <= least:
+                least, best = error, deepcopy(lesson.result.state_dict())
         yield losses[0]
+    if best:
+        lesson.result.load_state_dict(best)
 
 
 def _set_up(update: Update, fabric: Fabric) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -76,6 +94,10 @@ def _set_up(update: Update, fabric: Fabric) -> tuple[nn.Module, torch.optim.Opti
         if parameter.ndim in CHANNELS_LAST:
             parameter.data = parameter.data.to(memory_format=CHANNELS_LAST[parameter.ndim])
     optimiser = torch.optim.AdamW(
-        network.parameters(), update.learning_rate, weight_decay=update.weight_decay, fused=True
+        network.parameters(),
+        update.learning_rate,
+        (update.momentum, 0.999),
+        weight_decay=update.weight_decay,
+        fused=True,
     )
     return fabric.setup(network, optimiser)

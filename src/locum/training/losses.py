@@ -1,4 +1,4 @@
-"""Losses for segmentation, distillation and masked pre-training."""
+"""Losses for segmentation, distillation, translation and masked pre-training."""
 
 from collections.abc import Sequence
 
@@ -46,6 +46,16 @@ def dice_and_entropy(logits: Tensor, labels: Tensor, unknown: int) -> Tensor:
     predicted, truth = logs[:, 1:].exp() * known[:, None], truth[:, 1:]
     dice = (2 * (predicted * truth).sum(voxels) + 1) / (predicted.sum(voxels) + truth.sum(voxels) + 1)
     return entropy + 1 - dice.mean()
+
+
+def laplace_scale_loss(scale: Tensor, error: Tensor) -> Tensor:
+    """The negative log-likelihood of absolute errors, less a constant. It is least where `scale` is their mean."""
+    return error / scale + scale.log()
+
+
+def adversarial_loss(logits: Tensor, *, is_real: bool) -> Tensor:
+    """The cross-entropy of a discriminator's verdicts against 'real' or 'fake'."""
+    return functional.softplus(-logits.float() if is_real else logits.float()).mean()
 
 
 def layer_transfer(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:

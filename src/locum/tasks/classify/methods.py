@@ -50,6 +50,7 @@ def describe_methods(
         else "no augmentation"
     )
     sentences.append(f"Classes were drawn equally often, with {augmentation} ({optimisers}).")
+    sentences.append("The last weights were kept.")
     if settings.folds > 1:
         threshold = " and the threshold (highest Youden index)" if len(data.classes) == 2 else ""
         sentences.append(f"Each fold's calibration (Platt scaling){threshold} came from the other folds' predictions.")

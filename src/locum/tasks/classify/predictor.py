@@ -1,6 +1,6 @@
 """Predicts with a saved classifier."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ def title(label: str, columns: Sequence[str]) -> str:
 
 
 class ClassifyPredictor(Predictor):
-    has_saliency = True
+    extras = ("saliency",)
 
     def __init__(self, description: Json) -> None:
         described = Description.model_validate(description)
@@ -40,14 +40,14 @@ class ClassifyPredictor(Predictor):
         self.scorer = ClassifyScorer(self._classes)
         self.decision = self._decision.model_dump()
 
-    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Prediction:
+    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         as_read = self._preparation.read(row)
         scans = self._preparation.crop.cleaned(as_read)
         prepared = self._preparation.prepare(row, scans)
         [probabilities], [predicted] = decide(mean_logits(networks, prepared[None]), self._decision)
         entropy = float(entr(probabilities).sum() / np.log(len(probabilities)))
         result: Json = dict(zip(self.writes, [self._classes[predicted], *probabilities.tolist(), entropy], strict=True))
-        if saliency and stem:
+        if "saliency" in extras and stem:
             heat = occlusion_map(prepared, partial(mean_logits, networks))
             grid = self._preparation.grid(row, scans)
             result["saliency"] = write_saliency(stem, heat, grid, scans[self._preparation.lead])

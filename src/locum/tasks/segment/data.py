@@ -1,6 +1,6 @@
 """Sorts the rows of a study's tables into the cohorts that its stages read and its arms are scored on."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -8,13 +8,14 @@ import numpy as np
 
 from locum.cohort.patients import Case
 from locum.cohort.scans import survey_rows
+from locum.cohort.survey import Surveyed, find_drawn_plane, look_at, require_one_kind, survey_notes
 from locum.cohort.table import LeftOut, Row, Table, folded, folded_value, read_table
 from locum.errors import InputError, Problems, located
 from locum.progress import Progress
 from locum.tasks.segment.labels import Labels
+from locum.tasks.segment.layout import Layout, plan_layout
 from locum.tasks.segment.presets import PRESETS
 from locum.tasks.segment.settings import SegmentSettings
-from locum.tasks.segment.survey import Layout, Surveyed, find_drawn_plane, look_at, plan_layout, require_one_kind
 from locum.training.hardware import find_device
 
 SCORED = "with a mask"
@@ -80,7 +81,10 @@ def read_data(settings: SegmentSettings, problems: Problems, progress: Progress)
     dimensions = settings.dimensions or PRESETS[settings.preset].dimensions
     has_gpu = find_device(settings.device).type == "cuda"
     layout = plan_layout(found, columns, settings, dimensions, drawn_plane, has_gpu=has_gpu)
-    data = Data(layout, labels, cohorts, {}, left_out, _notes(surveyed, settings, layout))
+    data = Data(layout, labels, cohorts, {}, left_out, survey_notes(surveyed))
+    if settings.keep_masks < 1:
+        share = f"{settings.keep_masks:.0%}"
+        data.notes.append(f"Training used the masks of only {share} of the patients. All were tested on.")
     _add_combinations(data, settings)
     return data
 
@@ -137,14 +141,3 @@ def _add_combinations(data: Data, settings: SegmentSettings) -> None:
             data.cohorts[name], data.combinations[name] = cases, extras
         else:
             data.notes.append(f"No case with a mask has {' and '.join(extras)}, so that was not scored.")
-
-
-def _notes(surveyed: Mapping[Row, Surveyed], settings: SegmentSettings, layout: Layout) -> list[str]:
-    notes = []
-    if unnamed := sum(not row["patient"] for row in surveyed):
-        notes.append(f"{unnamed} of the cases have no patient id, so each counts as a patient of its own.")
-    if settings.keep_masks < 1:
-        notes.append(f"Training used the masks of only {settings.keep_masks:.0%} of the patients. All were tested on.")
-    if layout.preparation.kind == "volume" and (unknown := sum(not found.in_mm for found in surveyed.values())):
-        notes.append(f"{unknown} of the cases have no voxel size in their headers, so distances are in voxels.")
-    return notes

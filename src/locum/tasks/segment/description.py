@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from locum.cohort.preparation import Preparation
 from locum.tasks.segment.labels import Labels
-from locum.tasks.segment.preparation import Preparation
 
 Rule = Literal["all", "confident", "large", "largest"]
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from locum.cohort.cache import Cache
 from locum.cohort.patients import Case
+from locum.cohort.preparation import Grid
 from locum.cohort.table import LeftOut
 from locum.errors import InputError, Problems, located
 from locum.images.geometry import regrid
@@ -28,7 +29,6 @@ from locum.tasks.segment.overlays import overlay
 from locum.tasks.segment.patches import Patches, Source, can_mirror
 from locum.tasks.segment.postprocessing import Guess, harmless_decision
 from locum.tasks.segment.predictor import title
-from locum.tasks.segment.preparation import Grid
 from locum.tasks.segment.presets import PRESETS, TRANSFERS, transferred_layers
 from locum.tasks.segment.scoring import Output, SegmentScorer
 from locum.tasks.segment.settings import SegmentSettings
@@ -122,7 +122,7 @@ class SegmentExperiment(Experiment):
     def _prepared(self, case: Case) -> np.ndarray:
         row, column = case.row, self._settings.mask
         aligned = self._preparation.read(row, None if case.stratum is None else column)
-        own, grid = Grid(aligned.lead.affine, aligned.lead.shape), self._preparation.grid(aligned.lead)
+        own, grid = Grid.of(aligned.lead), self._preparation.grid(aligned.lead)
         self._geometry[case] = _Geometry(own, grid, aligned.lead.in_mm)
         if aligned.mask:
             self._references[case] = self._data.labels.classes(aligned.mask, own.affine, own.shape)

@@ -3,22 +3,15 @@
 from collections.abc import Collection, Iterable
 
 import numpy as np
-from nibabel.orientations import io_orientation
 from pydantic import BaseModel
 
 from locum.errors import InputError
 from locum.images.geometry import regrid
-from locum.images.masks import MOST_LABELS
+from locum.images.masks import MOST_LABELS, drawn_slices
 from locum.images.scan import Scan
 
 UNKNOWN = 255
 BINARY = {1, 255}  # Either is "foreground", according to the program that saved the mask.
-
-
-def drawn_slices(mask: Scan, plane: int) -> tuple[int, np.ndarray]:
-    """The mask's own axis nearest to the RAS axis `plane`, and which slices along it hold a label."""
-    axis = list(io_orientation(mask.affine)[:, 0]).index(plane)
-    return axis, np.moveaxis(mask.channels[0], axis, 0).any(axis=(1, 2))
 
 
 class Labels(BaseModel):

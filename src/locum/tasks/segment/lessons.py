@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from locum.cohort.patients import Case
+from locum.cohort.preparation import Preparation
 from locum.networks.unet import Segmenter, UNet
 from locum.tasks.segment.labels import UNKNOWN
 from locum.tasks.segment.patches import Patches
-from locum.tasks.segment.preparation import Preparation
 from locum.tasks.segment.presets import TRANSFER_WEIGHT
 from locum.tasks.segment.standins import STAND_IN_CHANCE
 from locum.training.augmentation import move_patches, vary_sequences

@@ -1,15 +1,12 @@
 """Pictures of a mask on its scan."""
 
 import numpy as np
-from scipy import ndimage
 
+from locum.images.overlays import enlarged, in_grey, outlined
 from locum.tasks.segment.labels import UNKNOWN
 
 SHOWN = 3
 LEAST_SIDE = 256
-REFERENCE, PREDICTED = (0.0, 0.55, 1.0), (0.9, 0.62, 0.0)
-TINT = 0.25
-LINE = 2  # Pixels.
 
 
 def overlay(scan: np.ndarray, reference: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -17,16 +14,8 @@ def overlay(scan: np.ndarray, reference: np.ndarray, predicted: np.ndarray) -> n
     reference = reference * (reference != UNKNOWN)
     interest = np.count_nonzero(reference | predicted, axis=(1, 2))
     low, high = np.percentile(scan, (1, 99.5))
-    panels = []
+    zoom, panels = max(1, LEAST_SIDE // max(scan.shape[2:])), []
     for index in sorted(np.argsort(-interest, kind="stable")[:SHOWN]):
-        zoom = max(1, LEAST_SIDE // max(scan.shape[2:]))
-        channels = ndimage.zoom(
-            scan[:, index].astype(np.float32), (1, zoom, zoom), order=1, grid_mode=True, mode="nearest"
-        )
-        picture = np.moveaxis((channels - low) / max(high - low, 1e-6), 0, -1).clip(0, 1) * np.ones(3)
-        truth, guess = (labels[index].repeat(zoom, 0).repeat(zoom, 1) for labels in (reference, predicted))
-        picture[guess > 0] += TINT * (PREDICTED - picture[guess > 0])
-        for labels, colour in ((guess, PREDICTED), (truth, REFERENCE)):
-            picture[labels > ndimage.minimum_filter(labels, 2 * LINE + 1)] = colour
-        panels.append(picture)
+        picture = in_grey(np.array([enlarged(channel, zoom) for channel in scan[:, index]]), low, high)
+        panels.append(outlined(picture, reference[index], predicted[index], zoom))
     return np.hstack(panels)

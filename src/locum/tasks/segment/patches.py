@@ -7,9 +7,9 @@ import numpy as np
 
 from locum.cohort.cache import Cache
 from locum.cohort.patients import Case
+from locum.images.geometry import cut
 from locum.tasks.segment.description import Architecture
 from locum.tasks.segment.labels import UNKNOWN
-from locum.tasks.segment.windows import cut
 
 ON_LESION = 0.5
 MARGIN = 1.25  # Patches are cut larger, so that turning and zooming find something at their corners.

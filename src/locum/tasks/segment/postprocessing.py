@@ -7,11 +7,11 @@ from typing import get_args
 import numpy as np
 from scipy import ndimage
 
+from locum.cohort.preparation import Grid
 from locum.evidence.segmentation import components, dice
 from locum.images.geometry import regrid
 from locum.tasks.segment.description import Decision, Rule
 from locum.tasks.segment.labels import UNKNOWN
-from locum.tasks.segment.preparation import Grid
 
 THRESHOLDS = (50, 35, 65, 20, 80, 10, 5, 2)  # In percent. Here and in RULES, earlier ones are preferred.
 RULES: tuple[Rule, ...] = get_args(Rule)

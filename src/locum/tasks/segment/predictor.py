@@ -1,20 +1,21 @@
 """Predicts with a saved segmenter."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from locum.cohort.alignment import Aligned
 from locum.cohort.patients import Case
+from locum.cohort.preparation import Grid
 from locum.cohort.table import Row
 from locum.errors import listed, located
 from locum.images.signature import signatures
-from locum.images.writing import write_mask
 from locum.tasks.contract import Json, Network, Prediction, Predictor
+from locum.tasks.masks import dicom_cell, map_cell, volume_ml
 from locum.tasks.segment.description import Description
 from locum.tasks.segment.postprocessing import Guess
-from locum.tasks.segment.preparation import Aligned, Grid
 from locum.tasks.segment.scoring import Output, SegmentScorer
 from locum.tasks.segment.windows import probabilities
 
@@ -36,36 +37,23 @@ class SegmentPredictor(Predictor):
         self.scorer = SegmentScorer(described.labels, in_mm=self._preparation.spacing is not None)
         self.decision = described.decision.model_dump()
 
-    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, *, saliency: bool) -> Prediction:
+    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         aligned = self._preparation.read(row)
         guess, lead = self._guess(row, aligned, networks), aligned.lead
         classes = guess.mask(self._described.decision)
         mask = self._labels.written(classes)
-        cells: Json = {
-            "mask": write_mask(stem, mask, lead) if stem else mask if lead.kind == "volume" else mask[0],
-            "volume_ml": np.count_nonzero(mask) * abs(float(np.linalg.det(lead.affine))) / 1000 if lead.in_mm else None,
+        cells = {
+            "mask": map_cell(mask, lead, stem),
+            "volume_ml": volume_ml(int(np.count_nonzero(mask)), lead),
             "uncertainty": guess.uncertainty(),
         }
-        if stem and lead.frames:
-            from locum.images.dicom.segmentation import write_segmentation
-
-            path = stem.with_name(f"{stem.name}.seg.dcm")
-            try:
-                write_segmentation(path, classes, [f"Label {value}" for value in self._labels.values], lead)
-                cells["dicom_seg"] = path
-            except (
-                ValueError,
-                AttributeError,
-                KeyError,
-                TypeError,
-            ) as error:  # highdicom's, for a header that lacks too much.
-                return Prediction(cells, aligned.scans, [f"No DICOM segmentation could be written: {error}."])
-        return Prediction(cells, aligned.scans)
+        dicom, warnings = dicom_cell(classes, [f"Label {value}" for value in self._labels.values], lead, stem)
+        return Prediction(cells | dicom, aligned.scans, warnings)
 
     def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
         aligned = self._preparation.read(row, answers)
         assert aligned.mask
-        grid = Grid(aligned.lead.affine, aligned.lead.shape)
+        grid = Grid.of(aligned.lead)
         with located(row.place(answers)):
             reference = self._labels.classes(aligned.mask, grid.affine, grid.shape)
         guess, classes = self._guess(row, aligned, networks), len(self._labels.values)
@@ -74,4 +62,4 @@ class SegmentPredictor(Predictor):
 
     def _guess(self, row: Row, aligned: Aligned, networks: Sequence[Network]) -> Guess:
         found = probabilities(networks, self._preparation.prepare(row, aligned), self._described.architecture)
-        return Guess.of(found, self._preparation.grid(aligned.lead), Grid(aligned.lead.affine, aligned.lead.shape))
+        return Guess.of(found, self._preparation.grid(aligned.lead), Grid.of(aligned.lead))

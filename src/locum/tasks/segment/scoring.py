@@ -1,7 +1,6 @@
 """From guesses and reference masks to results, metrics and curves."""
 
 import zlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,8 @@ from nibabel.affines import voxel_sizes
 from nibabel.orientations import io_orientation
 from scipy.stats import rankdata
 
-from locum.cohort.patients import Case
-from locum.cohort.table import folded_value
+from locum.cohort.patients import Case, patient_weights
+from locum.cohort.preparation import Grid
 from locum.evidence.classification import ratio, weighted_mean
 from locum.evidence.estimates import Results
 from locum.evidence.segmentation import compare_regions
@@ -20,7 +19,6 @@ from locum.tasks.contract import Chart, Json, Scorer
 from locum.tasks.segment.description import Decision
 from locum.tasks.segment.labels import UNKNOWN, Labels
 from locum.tasks.segment.postprocessing import Guess, best_decision, plain_decision
-from locum.tasks.segment.preparation import Grid
 
 TOLERANCE = 2  # Of surface Dice, in mm or voxels.
 MEANS = ("dice", "sensitivity", "relative_area_difference", "hd95", "surface_dice", "false_positive_lesions")
@@ -82,10 +80,8 @@ class SegmentScorer(Scorer):
 
     def results(self, cases: Sequence[Case], outputs: Sequence[Output], decision: Json) -> Results:
         rows = [self._measure(output, Decision(**decision)) for output in outputs]
-        patients = [folded_value(case.row.patient) for case in cases]
-        counts = Counter(patients)
         columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-        return columns | {"weight": np.array([1 / counts[patient] for patient in patients])}
+        return columns | {"weight": patient_weights(cases)}
 
     def _measure(self, output: Output, decision: Decision) -> dict[str, float]:
         guess, reference = output.unpack()

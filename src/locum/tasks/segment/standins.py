@@ -7,8 +7,8 @@ from scipy import ndimage
 
 from locum.cohort.cache import Cache
 from locum.cohort.patients import Case
+from locum.cohort.preparation import Preparation
 from locum.tasks.segment.labels import UNKNOWN
-from locum.tasks.segment.preparation import Preparation
 
 STAND_IN_CHANCE = 0.35
 LEAST_LIKENESS = 0.65  # A sequence that shows the lesion otherwise teaches the student to look for the wrong thing.

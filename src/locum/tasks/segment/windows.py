@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from locum.images.geometry import cut
 from locum.tasks.contract import Network
 from locum.tasks.segment.description import Architecture
 from locum.tasks.segment.settings import SIDE_MULTIPLE
@@ -13,16 +14,6 @@ from locum.tasks.segment.settings import SIDE_MULTIPLE
 FLAT_WINDOW = 3  # In patches. A 2D network is convolutional, so it can take more than it was trained on at once.
 STRIDE = 0.5  # Of a window.
 VOXELS_AT_ONCE = 2**17
-
-
-def cut(array: np.ndarray, corner: np.ndarray, shape: np.ndarray, outside: int | None = None) -> np.ndarray:
-    """A box of the last three axes that overlaps the array. Beyond it is the value `outside`, or else its edge."""
-    start = np.maximum(corner, 0)
-    slices, rows, columns = map(slice, start, corner + shape)
-    inner = array[..., slices, rows, columns]
-    before = start - corner
-    widths = [*[(0, 0)] * (array.ndim - 3), *zip(before, shape - before - inner.shape[-3:], strict=True)]
-    return np.pad(inner, widths, "edge") if outside is None else np.pad(inner, widths, constant_values=outside)
 
 
 def probabilities(networks: Sequence[Network], scans: np.ndarray, plan: Architecture) -> np.ndarray:

@@ -1,28 +1,22 @@
 """Reads every case once before training: to find faults, and to plan from the scans' geometry."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from locum.cohort.alignment import read_aligned
+from locum.cohort.preparation import Input, Preparation
 from locum.cohort.table import Row
 from locum.errors import InputError, Problems
 from locum.images.geometry import Region, acquired_plane, whole
 from locum.images.intensity import is_ct
+from locum.images.masks import drawn_slices
 from locum.images.scan import Kind
 from locum.images.sector import find_sector
 from locum.images.signature import Signature, signatures
-from locum.tasks.segment.labels import drawn_slices
-from locum.tasks.segment.preparation import Input, Preparation, read_aligned
-from locum.tasks.segment.settings import SIDE_MULTIPLE, Dimensions, SegmentSettings
 
-MOST_ANISOTROPY = 3  # Of slice thickness to pixel, for a 3D network.
-LEAST_SLICES = 16  # For a 3D network.
-PATCH_SHARE = {False: 0.5, True: 0.75}  # Of a slice's side, by whether there is a GPU. Small ones learn sooner.
-LONGEST_PATCH_SIDE = {False: 160, True: 320}
-LONGEST_BLOCK = {False: (16, 64), True: (64, 160)}  # Slices, and side.
 # With this much of this many masks outside the supposed sector, the pictures are not ultrasound.
 STRAY_SHARE, STRAY_CASES = 0.1, 0.05
 THIN_SHARE = 0.8  # Of the masks. With this many one slice thick, the user is asked what they mean.
@@ -41,8 +35,8 @@ class Surveyed:
     is_drawn_outside: bool  # Whether the mask lies on what would be blanked as an ultrasound's surround.
 
 
-def look_at(row: Row, columns: Sequence[str], mask_column: str | None) -> Surveyed:
-    aligned = read_aligned(row, columns, mask_column, register=False)
+def look_at(row: Row, columns: Sequence[str], mask_column: str | None, roi_column: str | None = None) -> Surveyed:
+    aligned = read_aligned(row, columns, mask_column, roi_column, register=False)
     lead, mask = aligned.lead, aligned.mask
     sector = find_sector(lead)
     return Surveyed(
@@ -67,81 +61,70 @@ def require_one_kind(surveyed: Mapping[Row, Surveyed], problems: Problems) -> No
                 problems.add(f"{row.place()}: this is a {found.kind}. Give a {usual}, as in other rows.")
 
 
+def survey_notes(surveyed: Mapping[Row, Surveyed]) -> list[str]:
+    notes = []
+    if unnamed := sum(not row["patient"] for row in surveyed):
+        notes.append(f"{unnamed} of the cases have no patient id, so each counts as a patient of its own.")
+    if unknown := sum(found.kind == "volume" and not found.in_mm for found in surveyed.values()):
+        notes.append(f"{unknown} of the cases have no voxel size in their headers, so sizes are in voxels.")
+    return notes
+
+
+def thin_masks(surveyed: Sequence[Surveyed]) -> str | None:
+    """How many masks are one slice thick, in words, if so many are that the other slices may not have been drawn."""
+    _, thin, count = _thinnest(surveyed)
+    return f"{thin} of {count}" if count and thin >= THIN_SHARE * count else None
+
+
 def find_drawn_plane(surveyed: Sequence[Surveyed], mask_slices: str | None) -> int | None:
     """The RAS axis along which only some slices were drawn on, if that is so."""
-    masks = [found.drawn for found in surveyed if found.values and found.drawn]
-    if not masks or mask_slices == "all":
-        return None
-    plane = min((2, 1, 0), key=lambda axis: sum(_has_neighbours(drawn[axis]) for drawn in masks))
-    thin = sum(not _has_neighbours(drawn[plane]) for drawn in masks)
-    if mask_slices == "drawn":
+    plane, thin, count = _thinnest(surveyed)
+    if count and mask_slices == "drawn":
         acquired = Counter(found.plane for found in surveyed if found.plane is not None).most_common(1)[0][0]
-        return plane if thin > len(masks) / 2 else acquired
-    if thin >= THIN_SHARE * len(masks):
+        return plane if thin > count / 2 else acquired
+    if not mask_slices and (most := thin_masks(surveyed)):
         raise InputError(
-            f"{thin} of {len(masks)} masks are one slice thick. If only some slices were drawn on, give --mask-slices"
-            " drawn, and the others count as unknown. If the lesions really are so thin, give --mask-slices all."
+            f"{most} masks are one slice thick. If only some slices were drawn on, give --mask-slices drawn, and the"
+            " others count as unknown. If the lesions really are so thin, give --mask-slices all."
         )
     return None
+
+
+def _thinnest(surveyed: Sequence[Surveyed]) -> tuple[int, int, int]:
+    """The RAS axis along which most masks are one slice thick, how many are, and how many masks there are."""
+    masks = [found.drawn for found in surveyed if found.values and found.drawn]
+    thin = {axis: sum(not _has_neighbours(drawn[axis]) for drawn in masks) for axis in (2, 1, 0)}
+    plane = max(thin, key=thin.__getitem__)
+    return plane, thin[plane], len(masks)
 
 
 def _has_neighbours(drawn: np.ndarray) -> bool:
     return bool((drawn[1:] & drawn[:-1]).any())
 
 
-@dataclass(frozen=True)
-class Layout:
-    preparation: Preparation
-    dimensions: Dimensions
-    patch: tuple[int, int, int]
-    patches_per_case: float
-    has_gpu: bool
-
-
-def plan_layout(
-    surveyed: Sequence[Surveyed],
-    columns: Sequence[str],
-    settings: SegmentSettings,
-    dimensions: Dimensions | None,
-    drawn_plane: int | None,
-    *,
-    has_gpu: bool,
-) -> Layout:
-    """Spacing, patch and dimensions from the median scan."""
-    plane = Counter(found.plane for found in surveyed).most_common(1)[0][0] if drawn_plane is None else drawn_plane
+def plan_preparation(
+    surveyed: Sequence[Surveyed], columns: Sequence[str], plane: int | None, *, register: bool, keep_surround: bool
+) -> tuple[Preparation, np.ndarray]:
+    """The median scan's grid with every slice kept, and its shape. With no `plane`, it is the usual acquired one."""
+    plane = Counter(found.plane for found in surveyed).most_common(1)[0][0] if plane is None else plane
     regions = [found.regions[plane] for found in surveyed]
     voxel, spacing = np.median([region.voxel for region in regions], axis=0), None
     shape = np.median([region.extent / region.voxel for region in regions], axis=0)
     if all(found.in_mm for found in surveyed):
-        spacing = settings.spacing or (float(voxel[0]), float(voxel[1:].min()))
+        spacing = float(voxel[0]), float(voxel[1:].min())
         shape = np.median([region.extent for region in regions], axis=0) / np.array(spacing)[[0, 1, 1]]
-    elif settings.spacing:
-        raise InputError("--spacing is in mm, and some scans have no voxel size in their headers. Leave it out.")
-
-    if plane is None:
-        if settings.dimensions not in (None, "2d"):
-            raise InputError(f"--dimensions {settings.dimensions} needs volumes, and these are 2D images.")
-        dimensions = "2d"
-    elif dimensions is None:
-        is_even = spacing and spacing[0] <= MOST_ANISOTROPY * spacing[1] and shape[0] >= LEAST_SLICES
-        dimensions = "3d" if has_gpu and is_even and drawn_plane is None else "slices"
     strays = sum(found.is_drawn_outside for found in surveyed)
-    keeps_slices = plane is None or drawn_plane is not None
-
     preparation = Preparation(
         inputs=[_input(column, surveyed) for column in columns],
         kind="volume" if surveyed[0].kind == "volume" else "photograph",
         plane=plane,
         spacing=spacing,
         side=round(shape[1:].max()),
-        slices="kept" if keeps_slices else "resampled" if dimensions == "3d" or settings.spacing else "kept if near",
-        registers=settings.register_scans,
-        sector=not settings.keep_surround and strays <= STRAY_CASES * len(surveyed),
+        slices="kept",
+        registers=register,
+        sector=not keep_surround and strays <= STRAY_CASES * len(surveyed),
     )
-    patch = _patch(shape, dimensions, has_gpu)
-    patch = (*patch[: 3 - len(settings.patch or [])], *(settings.patch or []))
-    patches = math.prod(shape[1:] if keeps_slices else shape) / math.prod(patch)
-    return Layout(preparation, dimensions, (patch[0], patch[1], patch[2]), patches, has_gpu)
+    return preparation, shape
 
 
 def _input(column: str, surveyed: Sequence[Surveyed]) -> Input:
@@ -150,9 +133,3 @@ def _input(column: str, surveyed: Sequence[Surveyed]) -> Input:
         np.mean([(found.signatures[column].traits.in_colour, found.is_ct[column]) for found in having], axis=0) > 0.5
     )
     return Input(column=column, channels=3 if in_colour else 1, is_ct=in_hounsfield)
-
-
-def _patch(shape: np.ndarray, dimensions: Dimensions, has_gpu: bool) -> tuple[int, ...]:
-    slices, longest = LONGEST_BLOCK[has_gpu] if dimensions == "3d" else (1, LONGEST_PATCH_SIDE[has_gpu])
-    sides = (SIDE_MULTIPLE * math.ceil(PATCH_SHARE[has_gpu] * side / SIDE_MULTIPLE) for side in shape[1:])
-    return max(1, min(slices, round(shape[0]))), *(min(max(side, 2 * SIDE_MULTIPLE), longest) for side in sides)

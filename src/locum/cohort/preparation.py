@@ -1,23 +1,20 @@
 """Puts a case's sequences on one grid. Training and prediction both come through `Preparation.prepare`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel
 
-from locum.cohort.scans import read_scans
+from locum.cohort.alignment import Aligned, read_aligned
 from locum.cohort.table import Row, folded
-from locum.errors import InputError, Problems, located
-from locum.images.geometry import overlap, resample, whole
+from locum.errors import InputError, located
+from locum.images.geometry import resample, whole
 from locum.images.intensity import from_hounsfield, relative_to_tissue, with_channels
-from locum.images.masks import read_mask
-from locum.images.registration import moved, rigid_correction
 from locum.images.scan import Scan
 from locum.images.sector import without_surround
 
-LEAST_OVERLAP = 0.25
 SLICES_KEPT_WITHIN = 2  # A factor of the usual thickness. Interpolating thick slices only blurs them.
 
 
@@ -26,52 +23,9 @@ class Grid:
     affine: np.ndarray
     shape: tuple[int, ...]
 
-
-@dataclass(frozen=True, eq=False)
-class Aligned:
-    """The scans that a row has, by column, and its mask, in one world space. The first scan's grid is the result's."""
-
-    scans: Mapping[str, Scan]
-    mask: Scan | None
-
-    @property
-    def lead(self) -> Scan:
-        return next(iter(self.scans.values()))
-
-
-def read_aligned(row: Row, columns: Sequence[str], mask_column: str | None, *, register: bool) -> Aligned:
-    present = [column for column in columns if row[column]]
-    scans = read_scans(row, present)
-    lead, problems, mask = scans[present[0]], Problems(), None
-    for column, scan in scans.items():
-        with problems.gathering(), located(row.place(column)):
-            _require_alignable(scan, lead, present[0])
-    if mask_column and row[mask_column]:
-        with problems.gathering(), located(row.place(mask_column)):
-            mask = read_mask(row.path(mask_column), lead)
-    problems.raise_any()
-
-    drawn_on = next((column for column in present if mask and _same_grid(scans[column], mask)), None)
-    for column in present[1:] if register else []:
-        with located(row.place(column)):
-            correction = rigid_correction(scans[column], lead)
-        scans[column] = moved(scans[column], correction)
-        if mask and column == drawn_on:
-            mask = moved(mask, correction)
-    return Aligned(scans, mask)
-
-
-def _require_alignable(scan: Scan, lead: Scan, lead_column: str) -> None:
-    if scan.kind == "clip":
-        raise InputError("this is a clip. Segmentation takes volumes and 2D images; save the frame that you want.")
-    if scan.kind != lead.kind or (scan.kind != "volume" and scan.shape != lead.shape):
-        raise InputError(f"this cannot be laid over '{lead_column}'. Give two volumes, or two pictures of one size.")
-    if overlap(scan, lead) < LEAST_OVERLAP:
-        raise InputError(f"this does not overlap '{lead_column}' in world space. Check that it is this case's.")
-
-
-def _same_grid(one: Scan, other: Scan) -> bool:
-    return one.shape == other.shape and np.allclose(one.affine, other.affine, atol=1e-3)
+    @classmethod
+    def of(cls, scan: Scan) -> "Grid":
+        return cls(scan.affine, scan.shape)
 
 
 class Input(BaseModel):
@@ -102,8 +56,8 @@ class Preparation(BaseModel):
         owners = [folded(each.column) for each in self.inputs for _ in range(each.channels)]
         return [number for column in columns for number, owner in enumerate(owners) if owner == folded(column)]
 
-    def read(self, row: Row, mask_column: str | None = None) -> Aligned:
-        aligned = read_aligned(row, self.columns, mask_column, register=self.registers)
+    def read(self, row: Row, mask_column: str | None = None, roi_column: str | None = None) -> Aligned:
+        aligned = read_aligned(row, self.columns, mask_column, roi_column, register=self.registers)
         if aligned.lead.kind != self.kind:
             raise InputError(f"{row.place(self.columns[0])}: this is a {aligned.lead.kind}. Give a {self.kind}.")
         return aligned

@@ -1,0 +1,69 @@
+"""Plans spacing, patch and dimensions from the median scan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from locum.cohort.preparation import Preparation
+from locum.cohort.survey import Surveyed, plan_preparation
+from locum.errors import InputError
+from locum.tasks.segment.settings import SIDE_MULTIPLE, Dimensions, SegmentSettings
+
+MOST_ANISOTROPY = 3  # Of slice thickness to pixel, for a 3D network.
+LEAST_SLICES = 16  # For a 3D network.
+PATCH_SHARE = {False: 0.5, True: 0.75}  # Of a slice's side, by whether there is a GPU. Small ones learn sooner.
+LONGEST_PATCH_SIDE = {False: 160, True: 320}
+LONGEST_BLOCK = {False: (16, 64), True: (64, 160)}  # Slices, and side.
+
+
+@dataclass(frozen=True)
+class Layout:
+    preparation: Preparation
+    dimensions: Dimensions
+    patch: tuple[int, int, int]
+    patches_per_case: float
+    has_gpu: bool
+
+
+def plan_layout(
+    surveyed: Sequence[Surveyed],
+    columns: Sequence[str],
+    settings: SegmentSettings,
+    dimensions: Dimensions | None,
+    drawn_plane: int | None,
+    *,
+    has_gpu: bool,
+) -> Layout:
+    preparation, shape = plan_preparation(
+        surveyed, columns, drawn_plane, register=settings.register_scans, keep_surround=settings.keep_surround
+    )
+    if settings.spacing:
+        if not preparation.spacing:
+            raise InputError("--spacing is in mm, and some scans have no voxel size in their headers. Leave it out.")
+        shape = shape * np.divide(preparation.spacing, settings.spacing)[[0, 1, 1]]
+        preparation.spacing, preparation.side = settings.spacing, round(shape[1:].max())
+
+    if preparation.plane is None:
+        if settings.dimensions not in (None, "2d"):
+            raise InputError(f"--dimensions {settings.dimensions} needs volumes, and these are 2D images.")
+        dimensions = "2d"
+    elif dimensions is None:
+        spacing = preparation.spacing
+        is_even = spacing and spacing[0] <= MOST_ANISOTROPY * spacing[1] and shape[0] >= LEAST_SLICES
+        dimensions = "3d" if has_gpu and is_even and drawn_plane is None else "slices"
+    keeps_slices = preparation.plane is None or drawn_plane is not None
+    if not keeps_slices:
+        preparation.slices = "resampled" if dimensions == "3d" or settings.spacing else "kept if near"
+
+    patch = _patch(shape, dimensions, has_gpu)
+    patch = (*patch[: 3 - len(settings.patch or [])], *(settings.patch or []))
+    patches = math.prod(shape[1:] if keeps_slices else shape) / math.prod(patch)
+    return Layout(preparation, dimensions, (patch[0], patch[1], patch[2]), patches, has_gpu)
+
+
+def _patch(shape: np.ndarray, dimensions: Dimensions, has_gpu: bool) -> tuple[int, ...]:
+    slices, longest = LONGEST_BLOCK[has_gpu] if dimensions == "3d" else (1, LONGEST_PATCH_SIDE[has_gpu])
+    sides = (SIDE_MULTIPLE * math.ceil(PATCH_SHARE[has_gpu] * side / SIDE_MULTIPLE) for side in shape[1:])
+    return max(1, min(slices, round(shape[0]))), *(min(max(side, 2 * SIDE_MULTIPLE), longest) for side in sides)
