@@ -5,6 +5,7 @@ import math
 import nibabel
 import numpy as np
 import pytest
+import timm
 import torch
 from helpers import row_of, saved
 from hypothesis import given
@@ -20,10 +21,12 @@ from locum import InputError
 from locum.cohort.alignment import read_aligned
 from locum.cohort.survey import look_at
 from locum.evidence.segmentation import compare_regions
+from locum.images.geometry import regrid
 from locum.images.intensity import from_hounsfield, is_ct, relative_to_tissue
 from locum.images.registration import rigid_correction
 from locum.images.scan import Scan
 from locum.networks.convolution import Conv3d
+from locum.tasks.anomaly.phantoms import VOXEL_MM, knee
 from locum.tasks.segment.architecture import build_segmenter
 from locum.tasks.segment.description import Architecture, Decision
 from locum.tasks.segment.labels import UNKNOWN, Labels
@@ -34,7 +37,7 @@ from locum.tasks.segment.postprocessing import Guess, best_decision, harmless_de
 from locum.tasks.segment.presets import transferred_layers
 from locum.tasks.segment.settings import SegmentSettings
 from locum.tasks.segment.windows import probabilities
-from locum.training.augmentation import move_patches
+from locum.training.augmentation import fade_lesions, move_patches
 from locum.training.hardware import has_fast_bf16
 from locum.training.losses import dice_and_entropy, layer_transfer
 
@@ -252,3 +255,59 @@ def test_a_surround_that_holds_the_lesions_is_kept(tmp_path, drawn, blanks):
     found = look_at(row_of(cells=tmp_path / "cells.png", mask=tmp_path / "mask.png"), ["cells"], "mask")
     settings = SegmentSettings.gather({"table": "a", "out": "b", "inputs": "cells"})
     assert plan_layout([found], ["cells"], settings, None, None, has_gpu=False).preparation.sector == blanks
+
+
+@given(st.permutations(range(3)), st.lists(st.sampled_from([-1, 1, 0.7, -1.6]), min_size=3, max_size=3))
+def test_regridding_along_the_axes_agrees_with_the_general_way(axes, steps):
+    array, grid = np.random.default_rng(0).random((5, 6, 7)), from_matvec(np.eye(3)[axes] * steps, (2, 4, 3))
+    expected = ndimage.affine_transform(array, grid, output_shape=(4, 5, 6), order=1, mode="nearest")
+    assert regrid(array, np.eye(4), grid, (4, 5, 6)) == pytest.approx(expected)
+
+
+def test_blank_slices_do_not_pull_the_registration():
+    scans, grid = knee(np.random.default_rng(0), 0), np.diag([*VOXEL_MM, 1])
+    partial = Scan("volume", scans["dess"] * (np.arange(8) < 6)[:, None, None], grid)
+    centre = (21, 70, 70)
+    moved = apply_affine(rigid_correction(partial, Scan("volume", scans["tse"], grid)), centre)
+    assert moved == pytest.approx(centre, abs=1.5)
+
+
+def test_a_relative_cut_finds_a_faint_lesion_whole_and_nothing_in_an_empty_scan():
+    lesion = np.zeros((9, 48, 48), np.uint8)
+    lesion[2:7, 10:34, 10:34] = 1
+    faint, sure, empty = (Guess.of(np.stack([1 - peak * lesion, peak * lesion])) for peak in (0.3, 0.95, 0.04))
+    decision = Decision(threshold=40, relative=True, rules=["all"])
+    assert (faint.mask(decision) == sure.mask(decision)).all()
+    assert (faint.mask(decision) != lesion).sum() < 0.05 * lesion.sum()
+    assert not empty.mask(decision).any()
+
+
+def test_fading_moves_a_lesion_towards_the_tissue_and_leaves_the_rest():
+    torch.manual_seed(0)
+    lesions = torch.zeros(400, 1, 32, 32, dtype=torch.bool)
+    lesions[..., 8:24, 8:24] = True
+    faded = fade_lesions(-1.0 * lesions[:, None], lesions, [False])[:, 0, 0]
+    assert not faded[:, :6].any()
+    assert faded[:, 16, 16].min() == -1 and -0.45 < faded[:, 16, 16].max() <= -0.3
+    assert (faded[:, 16, 16] == -1).float().mean() == pytest.approx(0.5, abs=0.08)
+
+
+def test_three_sequences_start_as_the_three_colours_and_an_enlarged_network_keeps_the_grid():
+    weights = timm.create_model("resnet18").state_dict()
+    plan = Architecture(
+        network="light",
+        encoder="resnet18",
+        width=None,
+        channels=[1, 1, 1],
+        outputs=2,
+        volumetric=False,
+        context=1,
+        patch=(1, 32, 48),
+        enlargement=1.5,
+    )
+    segmenter, seen = build_segmenter(plan, weights), []
+    first = segmenter.unet.encoder.backbone.conv1
+    first.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].shape[2:]))
+    assert segmenter.eval()(torch.zeros(1, 3, 3, 32, 48))[0].shape == (1, 2, 1, 32, 48)
+    assert seen == [(48, 72)]
+    assert (first.weight[:, 1::3] == weights["conv1.weight"]).all() and not first.weight[:, ::3].any()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec, voxel_sizes
@@ -12,6 +13,7 @@ from locum.errors import InputError
 from locum.images.scan import Scan
 
 AXIAL = 2
+ROUNDING = 1e-9
 THICK_SLICE_RATIO = 1.5
 MASK_MARGIN = 1.2  # What borders an organ often matters too.
 
@@ -106,8 +108,19 @@ def regrid(
     """Moves a map to a grid. Given a label for `outside`, it takes the nearest voxel; otherwise it interpolates."""
     to_index = np.linalg.inv(affine) @ grid
     if outside is None:
-        return ndimage.affine_transform(array, to_index, output_shape=shape, order=1, mode="nearest")
-    return ndimage.affine_transform(array, to_index, output_shape=shape, order=0, mode="grid-constant", cval=outside)
+        return _sampled(array, to_index, shape, order=1, mode="nearest")
+    return _sampled(array, to_index, shape, order=0, mode="grid-constant", cval=outside)
+
+
+def _sampled(array: np.ndarray, to_index: np.ndarray, shape: tuple[int, ...], order: int, **edge: Any) -> np.ndarray:
+    """SciPy is several times faster if each axis is only scaled, and again if nothing has to be interpolated."""
+    matrix, offset = to_index[:3, :3], to_index[:3, 3]
+    if np.abs(to_index - to_index.round()).max() < ROUNDING:
+        order = 0
+    if np.count_nonzero(np.abs(matrix) > ROUNDING) == 3:
+        axes = np.abs(matrix).argmax(axis=0)
+        array, matrix, offset = array.transpose(axes), matrix[axes, range(3)], offset[axes]
+    return ndimage.affine_transform(array, matrix, offset, shape, order=order, **edge)
 
 
 def resample(scan: Scan, grid: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -121,16 +134,14 @@ def resample(scan: Scan, grid: np.ndarray, shape: tuple[int, ...]) -> np.ndarray
         source = source[:, frames.clip(0, scan.shape[0] - 1)]
         sigma[0], to_index[0] = 0, (1, 0, 0, 0)
     channels = [
-        ndimage.affine_transform(
+        _sampled(
             ndimage.gaussian_filter(channel.astype(np.float32), sigma.round(3), mode="nearest"),
             to_index,
-            output_shape=shape,
+            shape,
             order=1,
             mode="nearest",
         )
         for channel in source
     ]
-    inside = ndimage.affine_transform(
-        np.ones(source.shape[1:], np.uint8), to_index, output_shape=shape, order=0, mode="grid-constant"
-    )
+    inside = _sampled(np.ones(source.shape[1:], np.uint8), to_index, shape, order=0, mode="grid-constant")
     return np.where(inside, np.stack(channels), np.nan)

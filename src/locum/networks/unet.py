@@ -150,13 +150,24 @@ class Segmenter(nn.Module):
 
     mirrors: Tensor
 
-    def __init__(self, unet: UNet) -> None:
+    def __init__(self, unet: UNet, enlargement: float) -> None:
         super().__init__()
-        self.unet = unet
+        self.unet, self.enlargement = unet, enlargement
         self.register_buffer("mirrors", torch.tensor(False))
 
     def forward(self, scans: Tensor) -> list[Tensor]:
-        probabilities = self.unet(scans)[0].softmax(dim=1)
+        seen = _resized(scans, self.enlarged(scans.shape[3:]))
+        probabilities = self.unet(seen)[0].softmax(dim=1)
         if self.mirrors:
-            probabilities = (probabilities + self.unet(scans.flip(-1))[0].softmax(dim=1).flip(-1)) / 2
-        return [probabilities]
+            probabilities = (probabilities + self.unet(seen.flip(-1))[0].softmax(dim=1).flip(-1)) / 2
+        return [_resized(probabilities, scans.shape[3:])]
+
+    def enlarged(self, sides: Sequence[int]) -> list[int]:
+        """The rows and columns that the U-Net works on."""
+        return [2 * round(self.enlargement * side / 2) for side in sides]
+
+
+def _resized(scans: Tensor, sides: Sequence[int]) -> Tensor:
+    if tuple(sides) == scans.shape[3:]:
+        return scans
+    return functional.interpolate(scans.flatten(1, 2), tuple(sides), mode="bilinear").unflatten(1, scans.shape[1:3])

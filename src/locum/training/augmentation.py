@@ -29,6 +29,8 @@ PATCH_LOG_GAIN = 0.15
 PATCH_LOG_GAMMA = 0.25
 PATCH_SHADING = 0.02  # Of the signal. More would pass for a faint lesion.
 PATCH_NOISE = 0.05
+FADED_SHARE = 0.5  # Of the patches.
+MOST_FADING = 0.7  # Of a lesion's contrast.
 CT_RESTRAINT = 0.25  # Hounsfield units mean the same on every scanner.
 
 
@@ -75,14 +77,19 @@ def thin(scans: Tensor, count: int) -> Tensor:
 
 
 def move_patches(
-    scans: Tensor, labels: Tensor, sides: Sequence[int], unknown: int, *, mirror: bool
+    scans: Tensor, labels: Tensor, sides: Sequence[int], unknown: int, *, mirror: bool, onto: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor]:
-    """Turns and zooms scans and labels alike, in plane, and keeps the middle `sides`. Outside is unknown."""
+    """Turns and zooms scans and labels alike, in plane, and keeps the middle `sides`. Outside is unknown.
+
+    `onto` is the number of rows and columns to sample those at, if it is another.
+    """
     angle, scale = _uniform(scans, math.radians(PATCH_DEGREES)), _uniform(scans, PATCH_ZOOM).exp()
     cos, sin, flip = scale * angle.cos(), scale * angle.sin(), _uniform(scans, 1).sign() if mirror else 1
     turn = torch.cat([cos * flip, -sin, 0 * cos, sin * flip, cos, 0 * cos], dim=1).view(-1, 2, 3)
     before, after = turn.new_tensor(scans.shape[:2:-1]), turn.new_tensor([*sides[::-1], 0])
-    grid = functional.affine_grid(turn * after / before[:, None], [len(scans), 1, *sides], align_corners=False)
+    grid = functional.affine_grid(
+        turn * after / before[:, None], [len(scans), 1, *(onto or sides)], align_corners=False
+    )
     moved = functional.grid_sample(scans.flatten(1, 2).float(), grid, padding_mode="border", align_corners=False)
     nearest = functional.grid_sample(labels.float() - unknown, grid, "nearest", align_corners=False) + unknown
     return moved.unflatten(1, scans.shape[1:3]), nearest.long()
@@ -97,6 +104,18 @@ def vary_sequences(scans: Tensor, is_ct: Sequence[bool]) -> Tensor:
     field = functional.interpolate(shading[:, :, 0], scans.shape[3:], mode="bilinear")[:, :, None]
     signal = ((1 + scans / 2).clamp(min=1e-3).log() * (PATCH_LOG_GAMMA * gamma).exp()).exp()
     return 2 * signal * field - 2 + PATCH_NOISE * noise * torch.randn_like(scans[:1])
+
+
+def fade_lesions(scans: Tensor, lesions: Tensor, is_ct: Sequence[bool]) -> Tensor:
+    """Moves a lesion's mean towards the usual tissue's, since a small cohort has few of the faint ones.
+
+    `lesions` is batch × slices × rows × columns. One slice of it holds for its neighbours too.
+    """
+    soft = functional.avg_pool2d(lesions.float(), 5, stride=1, padding=2)[:, None]
+    mean = (scans * soft).sum((3, 4), keepdim=True) / (soft.sum((3, 4), keepdim=True) + 1)
+    strength = scans.new_tensor([CT_RESTRAINT if each else 1 for each in is_ct])[:, None, None, None]
+    fading = MOST_FADING * strength * torch.rand(*scans.shape[:2], 1, 1, 1, device=scans.device)
+    return scans - soft * (mean * fading * (_uniform(scans, 1).abs() < FADED_SHARE))
 
 
 def _uniform(scans: Tensor, reach: float) -> Tensor:

@@ -73,16 +73,17 @@ def read_weights(path: Path) -> Weights:
         ) from error
 
 
-def load_pretrained(network: nn.Module, weights: Weights) -> None:
-    """Fills every tensor of the network. Filters made for RGB are spread over however many channels it reads."""
+def load_pretrained(network: nn.Module, weights: Weights, colours: Tensor | None = None) -> None:
+    """Fills every tensor of the network. Filters made for RGB are spread over however many channels it reads.
+
+    `colours` says how, as 3 × channels. By default they are spread evenly.
+    """
     fitted = {}
     for name, own in network.state_dict().items():
         given = weights.get(name, own if name.endswith("num_batches_tracked") else None)
         if given is not None and given.ndim == own.ndim > 3 and given.shape[1] == 3 != own.shape[1]:
-            channels = own.shape[1]
-            given = given if channels % 3 == 0 else given.sum(dim=1, keepdim=True)
-            copies = channels // given.shape[1]
-            given = torch.cat([given] * copies, dim=1) / copies
+            spread = _evenly(own.shape[1]) if colours is None else colours
+            given = torch.einsum("oc...,ci->oi...", given.float(), spread)
         if given is None or given.shape != own.shape:
             raise InputError(
                 f"the weights do not fit this network: they have no '{name}' of shape {tuple(own.shape)}. Pretrained"
@@ -90,6 +91,11 @@ def load_pretrained(network: nn.Module, weights: Weights) -> None:
             )
         fitted[name] = given
     network.load_state_dict(fitted)
+
+
+def _evenly(channels: int) -> Tensor:
+    shares = torch.ones(3, channels) if channels % 3 else torch.eye(3).repeat(1, channels // 3)
+    return shares / shares.sum(dim=1, keepdim=True)
 
 
 def save_weights(network: nn.Module, path: Path) -> None:

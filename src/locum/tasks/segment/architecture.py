@@ -1,5 +1,8 @@
 """Builds the segmenter that a study or a saved model describes."""
 
+import torch
+from torch import Tensor
+
 from locum.errors import InputError
 from locum.networks.backbones import inflate
 from locum.networks.unet import FusedLevels, Levels, PlainLevels, PretrainedLevels, Segmenter, UNet
@@ -17,7 +20,7 @@ def build_segmenter(plan: Architecture, weights: Weights | None = None) -> Segme
         assert plan.encoder
         encoder = PretrainedLevels(plan.encoder, sum(channels), plan.width)
         if weights:
-            load_pretrained(encoder.backbone, weights)
+            load_pretrained(encoder.backbone, weights, _colours(sum(plan.channels), plan.context))
         if plan.volumetric:
             if plan.encoder not in ("resnet18", "resnet34", "resnet50"):
                 raise InputError(
@@ -28,10 +31,23 @@ def build_segmenter(plan: Architecture, weights: Weights | None = None) -> Segme
         encoder = FusedLevels(channels, plan.width or PLAIN_WIDTH, plan.volumetric)
     else:
         encoder = PlainLevels(sum(channels), plan.width or PLAIN_WIDTH, plan.volumetric)
-    segmenter = Segmenter(UNet(encoder, plan.outputs, volumetric=plan.volumetric, light=plan.network == "light"))
+    unet = UNet(encoder, plan.outputs, volumetric=plan.volumetric, light=plan.network == "light")
+    segmenter = Segmenter(unet, plan.enlargement)
     if weights and plan.network != "light":
         load_pretrained(segmenter, weights)
     return segmenter
+
+
+def _colours(channels: int, context: int) -> Tensor | None:
+    """Shows the middle slice's sequences as red, green and blue. Averaged, a bright and a dark lesion would cancel."""
+    if channels == 1:
+        return None
+    shares = (
+        torch.tensor([[1, 0], [0.5, 0.5], [0, 1]]) if channels == 2 else torch.eye(3)[:, torch.arange(channels) % 3]
+    )
+    colours = torch.zeros(3, channels, 2 * context + 1)
+    colours[:, :, context] = shares / shares.sum(dim=1, keepdim=True)
+    return colours.flatten(1)
 
 
 def describe_network(plan: Architecture, source: str) -> str:
@@ -43,4 +59,5 @@ def describe_network(plan: Architecture, source: str) -> str:
         " fusion at each level",
     }[plan.network]
     neighbours = f", which saw {2 * plan.context + 1} neighbouring slices" if plan.context else ""
-    return f"a {'3D' if plan.volumetric else '2D'} {network}, from {describe_source(source)}{neighbours}"
+    enlarged = f", enlarged {plan.enlargement:g} times" if plan.enlargement > 1 else ""
+    return f"a {'3D' if plan.volumetric else '2D'} {network}, from {describe_source(source)}{neighbours}{enlarged}"

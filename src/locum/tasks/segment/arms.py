@@ -6,7 +6,7 @@ from locum.tasks.arms import Arm, Stage
 from locum.tasks.segment.data import LABELLED, PARTIAL, SCORED, TAUGHT, TEACHER, TEACHER_SCORED, Data
 from locum.tasks.segment.presets import TRANSFERS, Preset
 
-PASSES = {False: 8, True: 100}  # Over every voxel of the training cases, by whether there is a GPU.
+PASSES = {False: 3.5, True: 100}  # Over every voxel of the training cases, by whether there is a GPU.
 USUAL_STEPS = {False: (1000, 10_000), True: (5000, 50_000)}  # The least and the most.
 PATCHES, BLOCKS = 16, 2  # In a batch, in 2D and in 3D.
 
@@ -19,8 +19,8 @@ def define_arms(preset: Preset, data: Data) -> dict[str, Arm]:
     steps = min(max(patches / batch, least), most)
 
     def stage(kind: str, teacher: Stage | None, *cohorts: str) -> Stage:
-        stream, length = ("teacher", preset.teacher_length) if kind == "teacher" else ("student", 1)
-        epochs = length * steps / math.ceil(len(data.cohorts[cohorts[0]]) / batch)
+        stream = "teacher" if kind == "teacher" else "student"
+        epochs = steps / math.ceil(len(data.cohorts[cohorts[0]]) / batch)
         return Stage(kind, kind, stream, cohorts, epochs, batch, teacher=teacher)
 
     supervised = stage("supervised", None, LABELLED)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from locum.cohort.preparation import Preparation
 from locum.tasks.segment.labels import Labels
@@ -19,12 +19,14 @@ class Architecture(BaseModel):
     volumetric: bool
     context: int  # The neighbours that are seen on each side of a slice.
     patch: tuple[int, int, int]  # Without those neighbours.
+    enlargement: float = Field(1, ge=1, le=4)  # Of what the network sees, in plane.
 
 
 class Decision(BaseModel):
     """A voxel is foreground from `threshold` percent up. Each class then keeps the pieces that its rule names."""
 
     threshold: int
+    relative: bool = False  # Whether that is of the smoothed chance, as a share of the scan's peak.
     rules: list[Rule]
 
 

@@ -96,6 +96,7 @@ class SegmentExperiment(Experiment):
             volumetric=layout.dimensions == "3d",
             context=CONTEXT if layout.dimensions == "slices" else 0,
             patch=layout.patch,
+            enlargement=layout.enlargement if pretrained and not self._settings.width else 1,
         )
         return _Role(reading, architecture, source)
 
@@ -147,7 +148,7 @@ class SegmentExperiment(Experiment):
             teaching = self._teaching(stage.kind, cast(Segmenter, trained[stage.teacher]), labelled)
 
         patches = Patches(self._scans, sources, role.architecture)
-        rate = self._settings.learning_rate or self._preset.learning_rate
+        rate = self._settings.learning_rate or self._preset.learning_rates[stage.stream]
         return lessons.lesson(
             segmenter, role.reading, teaching, patches, self._preparation, batch=stage.batch, learning_rate=rate
         )

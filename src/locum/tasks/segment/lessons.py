@@ -14,7 +14,7 @@ from locum.tasks.segment.labels import UNKNOWN
 from locum.tasks.segment.patches import Patches
 from locum.tasks.segment.presets import TRANSFER_WEIGHT
 from locum.tasks.segment.standins import STAND_IN_CHANCE
-from locum.training.augmentation import move_patches, vary_sequences
+from locum.training.augmentation import fade_lesions, move_patches, vary_sequences
 from locum.training.loop import Batch, Lesson, Update
 from locum.training.losses import dice_and_entropy, layer_transfer
 
@@ -85,13 +85,16 @@ def lesson(
         }
 
     def augment(drawn: Batch) -> Batch:
-        mirror = bool(segmenter.mirrors)
-        scans, labels = move_patches(drawn["scans"], drawn["labels"], patches.sides, UNKNOWN, mirror=mirror)
+        mirror, sides = bool(segmenter.mirrors), segmenter.enlarged(patches.sides)
+        scans, labels = move_patches(drawn["scans"], drawn["labels"], patches.sides, UNKNOWN, mirror=mirror, onto=sides)
         # The student's own come first, so that they vary just as the baseline's do.
-        parts = (part for part in (slice(len(ours)), slice(len(ours), None)) if channels[part])
-        scans = torch.cat(
-            [vary_sequences(scans[:, part], [is_ct[each] for each in channels[part]]) for part in parts], 1
-        )
+        varied = []
+        for part in (part for part in (slice(len(ours)), slice(len(ours), None)) if channels[part]):
+            kinds = [is_ct[each] for each in channels[part]]
+            varied.append(
+                vary_sequences(fade_lesions(scans[:, part], (labels > 0) & (labels != UNKNOWN), kinds), kinds)
+            )
+        scans = torch.cat(varied, dim=1)
         return {
             "scans": scans[torch.arange(len(scans))[:, None], drawn["shown"]] * drawn["given"][:, :, None, None, None],
             "labels": labels,

@@ -19,6 +19,8 @@ def describe_methods(
     stand_ins: Mapping[str, str],
 ) -> str:
     preset, kinds = PRESETS[settings.preset], {stage.kind for stage in stages}
+    streams = dict.fromkeys(stage.stream for stage in stages)
+    rates = ", ".join(f"{settings.learning_rate or preset.learning_rates[each]:g} for the {each}" for each in streams)
     sentences = [_preparation(data)]
     if kinds != {"teacher"}:
         sentences.append(f"The segmenter read {listed(settings.inputs)} and was {networks['student']}.")
@@ -55,14 +57,15 @@ def describe_methods(
         sentences.append("The control had them labelled by the baseline instead.")
     sentences.append(
         f"Batches had {stages[0].batch} patches of {' × '.join(map(str, data.layout.patch))} voxels, {ON_LESION:.0%} of"
-        " them on a lesion, with random rotation, zoom, gamma, contrast, shading and noise (AdamW at"
-        f" {settings.learning_rate or preset.learning_rate:g} with cosine decay). Unless a label kept to one side in"
+        " them on a lesion, with random rotation, zoom, gamma, contrast, shading, noise and fading of lesions (AdamW at"
+        f" {rates} with cosine decay). Unless a label kept to one side in"
         " the training masks, patches were mirrored too, and predictions averaged with the mirror image's. The last"
         " weights were kept."
     )
     if settings.folds > 1:
         sentences.append(
-            "Each fold's threshold and its rule for dropping pieces came from the other folds' predictions."
+            "Each fold's threshold (fixed, or a share of each smoothed scan's peak) and"
+            " its rule for dropping pieces came from the other folds' predictions."
         )
     return " ".join(sentences)
 

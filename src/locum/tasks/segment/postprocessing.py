@@ -13,7 +13,11 @@ from locum.images.geometry import regrid
 from locum.tasks.segment.description import Decision, Rule
 from locum.tasks.segment.labels import UNKNOWN
 
-THRESHOLDS = (50, 35, 65, 20, 80, 10, 5, 2)  # In percent. Here and in RULES, earlier ones are preferred.
+# In percent, and whether of the scan's own peak. Here and in RULES, earlier ones are preferred.
+CUTS = (*((cut, False) for cut in (50, 35, 65, 20, 80, 10, 5, 2)), *((cut, True) for cut in (55, 40, 25, 15)))
+LOWEST_CUT = 2
+SMOOTHING, PEAK_SMOOTHING = (0.7, 1, 1), (1, 3, 3)  # Slices and pixels.
+LEAST_PEAK = 0.25  # Else a relative cut would find something in every scan.
 RULES: tuple[Rule, ...] = get_args(Rule)
 CONFIDENT = 95  # What a piece must reach somewhere, in percent.
 NEGLIGIBLE = 10  # In percent. Below this, a wide background would outweigh the lesion.
@@ -28,6 +32,7 @@ class Guess:
 
     chance: np.ndarray
     classes: np.ndarray
+    relative: np.ndarray  # The smoothed chance, in percent of its peak. A faint lesion lowers all of a scan's chances.
 
     @classmethod
     def of(cls, probabilities: np.ndarray, grid: Grid | None = None, onto: Grid | None = None) -> "Guess":
@@ -40,13 +45,17 @@ class Guess:
             total += chance
             classes[chance > best] = number
             np.maximum(best, chance, out=best)
-        percent = np.rint(100 * total).astype(np.uint8)
-        return cls(percent, classes * (percent >= min(THRESHOLDS)))
+        smooth = ndimage.gaussian_filter(probabilities[1:].sum(axis=0, dtype=np.float32), SMOOTHING)
+        smooth /= max(ndimage.gaussian_filter(smooth, PEAK_SMOOTHING).max(), LEAST_PEAK)
+        if grid and onto:
+            smooth = regrid(smooth, grid.affine, onto.affine, onto.shape)
+        percent, relative = (np.rint(100 * each.clip(0, 1)).astype(np.uint8) for each in (total, smooth))
+        return cls(percent, classes * (np.maximum(percent, relative) >= LOWEST_CUT), relative)
 
     def mask(self, decision: Decision) -> np.ndarray:
         mask = np.zeros_like(self.classes)
         for number, rule in enumerate(decision.rules, 1):
-            pieces = _Pieces(self, number, decision.threshold)
+            pieces = _Pieces(self, number, decision.threshold, decision.relative)
             mask[pieces.inside] = number * pieces.kept(rule)
         return mask
 
@@ -57,12 +66,12 @@ class Guess:
         return 1 - dice(float(chosen.sum()), len(chosen), float(likely.sum()))
 
     def trials(self, reference: np.ndarray, classes: int) -> np.ndarray:
-        """Dice under every choice, as thresholds × rules × classes."""
-        scores = np.empty((len(THRESHOLDS), len(RULES), classes))
+        """Dice under every choice, as cuts × rules × classes."""
+        scores = np.empty((len(CUTS), len(RULES), classes))
         for number in range(1, classes + 1):
             size = int(np.count_nonzero(reference == number))
-            for row, threshold in enumerate(THRESHOLDS):
-                pieces = _Pieces(self, number, threshold)
+            for row, cut in enumerate(CUTS):
+                pieces = _Pieces(self, number, *cut)
                 truth = reference[pieces.inside]
                 for column, rule in enumerate(RULES):
                     called = truth[pieces.kept(rule) & (truth != UNKNOWN)]
@@ -73,8 +82,8 @@ class Guess:
 class _Pieces:
     """The connected pieces of one class."""
 
-    def __init__(self, guess: Guess, number: int, threshold: int) -> None:
-        self.inside = (guess.classes == number) & (guess.chance >= threshold)
+    def __init__(self, guess: Guess, number: int, threshold: int, relative: bool) -> None:
+        self.inside = (guess.classes == number) & ((guess.relative if relative else guess.chance) >= threshold)
         [box] = ndimage.find_objects(self.inside.view(np.uint8)) or [(slice(1),) * 3]
         self._piece = components(self.inside[box])[0][self.inside[box]]
         self._chance = guess.chance[self.inside]
@@ -88,7 +97,7 @@ class _Pieces:
 
 
 def plain_decision(classes: int) -> Decision:
-    return Decision(threshold=THRESHOLDS[0], rules=[RULES[0]] * classes)
+    return Decision(threshold=CUTS[0][0], rules=[RULES[0]] * classes)
 
 
 def best_decision(trials: Sequence[np.ndarray]) -> Decision:
@@ -99,7 +108,8 @@ def best_decision(trials: Sequence[np.ndarray]) -> Decision:
         return int(np.argmax(scores >= scores.max() - LEAST_GAIN))
 
     row = first_good(mean.max(axis=1).mean(axis=1))
-    return Decision(threshold=THRESHOLDS[row], rules=[RULES[first_good(scores)] for scores in mean[row].T])
+    rules = [RULES[first_good(scores)] for scores in mean[row].T]
+    return Decision(threshold=CUTS[row][0], relative=CUTS[row][1], rules=rules)
 
 
 def harmless_decision(masks: Iterable[np.ndarray], classes: int) -> Decision:
@@ -107,10 +117,11 @@ def harmless_decision(masks: Iterable[np.ndarray], classes: int) -> Decision:
     shares: list[list[list[float]]] = [[] for _ in range(classes)]
     for mask in masks:
         for number in set(np.unique(mask).tolist()) - {0, UNKNOWN}:
-            pieces = _Pieces(Guess(np.full_like(mask, 100), mask), number, THRESHOLDS[0])
+            certain = np.full_like(mask, 100)
+            pieces = _Pieces(Guess(certain, mask, certain), number, *CUTS[0])
             shares[number - 1].append([pieces.kept("largest").mean(), pieces.kept("large").mean()])
     rules = []
     for kept in shares:
         largest, large = np.mean(kept, axis=0) >= HARMLESS if kept else (False, False)
         rules.append("largest" if largest else "large" if large else "all")
-    return Decision(threshold=THRESHOLDS[0], rules=rules)
+    return Decision(threshold=CUTS[0][0], rules=rules)

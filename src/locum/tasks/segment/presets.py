@@ -25,12 +25,11 @@ class Preset:
     pretrained: bool  # A light U-Net on a timm encoder, or the paper's plain one and its fusing teacher.
     dimensions: Dimensions | None  # None follows the data and the device.
     transfer: str | None  # The student's. None matches the output, with stand-in sequences.
-    learning_rate: float
+    learning_rates: dict[str, float]
     teacher_drops: float  # The chance that the teacher trains without each sequence.
-    teacher_length: float  # Its steps, as a share of the student's.
 
 
 PRESETS = {
-    "default": Preset(True, None, None, learning_rate=2e-3, teacher_drops=0.1, teacher_length=0.4),
-    "paper": Preset(False, "2d", "m5", learning_rate=1e-3, teacher_drops=0, teacher_length=1),
+    "default": Preset(True, None, None, {"student": 2e-3, "teacher": 4e-3}, teacher_drops=0.1),
+    "paper": Preset(False, "2d", "m5", {"student": 1e-3, "teacher": 1e-3}, teacher_drops=0),
 }

@@ -42,12 +42,12 @@ class Output:
 
     @classmethod
     def of(cls, guess: Guess, reference: np.ndarray, grid: Grid, classes: int, *, in_mm: bool) -> "Output":
-        packed = zlib.compress(np.stack([guess.chance, guess.classes, reference]).tobytes(), 1)
+        packed = zlib.compress(np.stack([guess.chance, guess.classes, guess.relative, reference]).tobytes(), 1)
         return cls(packed, grid, in_mm, guess.trials(reference, classes))
 
     def unpack(self) -> tuple[Guess, np.ndarray]:
-        chance, classes, reference = np.frombuffer(zlib.decompress(self.packed), np.uint8).reshape(3, *self.grid.shape)
-        return Guess(chance, classes), reference
+        *guess, reference = np.frombuffer(zlib.decompress(self.packed), np.uint8).reshape(4, *self.grid.shape)
+        return Guess(*guess), reference
 
 
 class SegmentScorer(Scorer):
