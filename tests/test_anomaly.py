@@ -117,6 +117,12 @@ def test_the_files_of_a_prediction_and_their_evaluation(study, knees, tmp_path):
     assert figures["average_precision"]["value"] == pytest.approx(np.mean(precisions), abs=1e-3)
 
 
+def test_evaluation_counts_scans_that_are_marked_healthy(study, tmp_path):
+    write_cases(tmp_path / "new.csv", 2, 1, np.random.default_rng(2))
+    findings = locum.evaluate(study.model, tmp_path / "new.csv", tmp_path / "scores")
+    assert findings["cohorts"]["tested"]["strata"] == {"with a lesion": 1, "healthy": 2}
+
+
 def test_the_same_result_each_time_and_however_the_scans_are_stored(model, knees, tmp_path):
     [first], [again] = (model.predict(scans(knees[18])) for _ in range(2))
     assert (first["score_map"] == again["score_map"]).all()
@@ -205,7 +211,7 @@ def test_pictures(knees, tmp_path):
     assert dice(mask, np.asarray(Image.open(rows[18]["mask"]))) > 0.6 and score[mask > 0].min() > score[mask == 0].max()
 
 
-def test_a_budget_plans_no_steps_for_the_baseline(knees, tmp_path):
+def test_the_baseline_alone_takes_no_steps_and_is_a_model(knees, tmp_path):
     run = trained(tmp_path, knees[6:14], mask="mask", steps=None, arms="baseline", register=False)
     assert json.loads((run.folder / "plan.json").read_text())["steps"] == {"uniform": 0}
     [result] = locum.load_model(run.model).predict(scans(knees[18]))

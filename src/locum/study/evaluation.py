@@ -9,7 +9,7 @@ import numpy as np
 from locum import __version__
 from locum.cohort.output import create, require_unused, write_csv, write_json
 from locum.cohort.patients import Case, link_patients
-from locum.cohort.table import Row, read_table, with_cells
+from locum.cohort.table import LeftOut, Row, read_table, with_cells
 from locum.errors import InputError, Problems
 from locum.evidence.estimates import Outcomes
 from locum.model.saved import Location, Model, load_model
@@ -41,13 +41,15 @@ def evaluate(
     require_unused(out)
     loaded = load_model(model, device)
     predictor, scorer, arm = loaded.predictor, loaded.predictor.scorer, loaded.manifest.arm
-    needed = [*predictor.reads, label or predictor.answers]
-    read = read_table(Path(table), problems)
-    if missing := read.missing([*needed, *subgroups]):
+    answers, read = label or predictor.answers, read_table(Path(table), problems)
+    answered = {row for row in read.rows if predictor.has_answer(row, answers)}
+    if missing := read.missing([*predictor.reads, *([answers] if label or not answered else []), *subgroups]):
         raise InputError(*problems.found, *missing)
-    rows, left_out = with_cells(read.rows, needed, "the cases")
+    complete, left_out = with_cells(read.rows, predictor.reads, "the cases")
+    rows = [row for row in complete if row in answered]
+    left_out += [LeftOut(row, "the cases", f"nothing in column '{answers}'") for row in complete if row not in answered]
 
-    assessed = _assess(loaded, rows, needed[-1], problems, progress or Progress())
+    assessed = _assess(loaded, rows, answers, problems, progress or Progress())
     cases = list(assessed)
     seen = [
         case for case in cases if any(loaded.manifest.seen.includes(each.digest) for each in case.signatures.values())
@@ -56,7 +58,7 @@ def evaluate(
         problems.add(f"The model was trained on {len(seen)} of these cases. Remove them, or give --allow-seen.")
         problems.add(*(f"{case.row.place()}: a training scan." for case in seen))
     if not rows:
-        problems.add(f"{table} has no row with all of {', '.join(needed)} filled in.")
+        problems.add(f"{table} has no row with all of {', '.join([*predictor.reads, answers])} filled in.")
     problems.raise_any()
 
     patients = link_patients(cases)

@@ -162,6 +162,9 @@ class Predictor(ABC):
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         """Any files are named from `stem`."""
 
+    def has_answer(self, row: Row, answers: str) -> bool:
+        return bool(row[answers])
+
     @abstractmethod
     def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
         """The case, with its answer from that column, and the output that the scorer needs."""

@@ -10,15 +10,12 @@ from locum.cohort.table import LeftOut, Row, Table, folded_value, read_table, wi
 from locum.errors import InputError, Problems, listed
 from locum.images.registration import LEAST_SIDE
 from locum.progress import Progress
+from locum.tasks.anomaly.references import CONTRADICTION, marked_healthy
 from locum.tasks.anomaly.settings import AnomalySettings
 from locum.training.hardware import find_device
 
 SCORED = "healthy or with a mask"
 HEALTHY = "with healthy slices"
-SAYS_HEALTHY = dict.fromkeys(("yes", "y", "1", "true", "x", "healthy", "normal"), True) | dict.fromkeys(
-    ("no", "n", "0", "false", "unhealthy", "abnormal"), False
-)
-SAYS_NOTHING = ("", "unknown", "na", "n/a", "nan", "?", "-")
 
 
 @dataclass
@@ -39,14 +36,17 @@ def read_data(settings: AnomalySettings, problems: Problems, progress: Progress)
     if missing := table.missing(filter(None, [*needed, mask, settings.healthy, *settings.subgroups])):
         raise InputError(*problems.found, *missing)
     rows, left_out = with_cells(table.rows, needed, "the cases")
-    says = {row: _says_healthy(row, settings.healthy, problems) for row in rows}
+    says: dict[Row, bool | None] = dict.fromkeys(rows)
+    for row in rows:
+        with problems.gathering():
+            says[row] = marked_healthy(row, settings.healthy)
     known = dict.fromkeys(row for row in rows if says[row] or (mask and row[mask]))
     left_out += [LeftOut(row, "the cases", "no mask, and not marked healthy") for row in rows if row not in known]
 
     def look(row: Row) -> Surveyed:
         found = look_at(row, columns, mask, settings.roi)
         if says[row] and found.values:
-            raise InputError(f"{row.place(mask)}: the scan is marked healthy, but its mask has a lesion. Correct one.")
+            raise InputError(f"{row.place(mask)}: {CONTRADICTION}")
         return found
 
     surveyed = survey_rows("Reading the cases", list(known), look, problems, progress)
@@ -91,13 +91,6 @@ def _mask_column(settings: AnomalySettings, table: Table) -> str | None:
     if table.has("mask") and folded_value(settings.roi or "") != "mask":
         return "mask"
     raise InputError("Say which data are healthy: --healthy COLUMN for whole scans, --mask COLUMN for slices, or both.")
-
-
-def _says_healthy(row: Row, column: str | None, problems: Problems) -> bool | None:
-    said = folded_value(row[column]) if column else ""
-    if said not in (*SAYS_HEALTHY, *SAYS_NOTHING):
-        problems.add(f"{row.place(column)}: '{said}' is not clear. Write yes or no, or leave it empty if unknown.")
-    return SAYS_HEALTHY.get(said)
 
 
 def _registers(settings: AnomalySettings, surveyed: list[Surveyed], notes: list[str]) -> bool:

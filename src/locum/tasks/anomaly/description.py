@@ -39,6 +39,7 @@ class Decision(BaseModel):
 
 class Description(BaseModel):
     mask: str
+    healthy: str | None
     roi: str | None
     preparation: Preparation  # The target comes first.
     scaling: Scaling

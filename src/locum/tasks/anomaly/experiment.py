@@ -162,6 +162,7 @@ class AnomalyExperiment(Experiment):
     def describe_model(self, arm: Arm, decision: Json) -> Json:
         return Description(
             mask=self._data.mask or "mask",
+            healthy=self._settings.healthy,
             roi=self._settings.roi,
             preparation=self._data.preparation,
             scaling=self._preset.scaling,

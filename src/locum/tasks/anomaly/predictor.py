@@ -10,14 +10,14 @@ from locum.cohort.alignment import Aligned
 from locum.cohort.output import write_csv
 from locum.cohort.patients import Case
 from locum.cohort.table import Row
-from locum.errors import listed
+from locum.errors import InputError, listed
 from locum.images.intensity import with_channels
 from locum.images.signature import signatures
 from locum.tasks.anomaly.description import Description
 from locum.tasks.anomaly.lesions import COLUMNS, list_lesions
 from locum.tasks.anomaly.postprocessing import Maps, find_maps
 from locum.tasks.anomaly.preparation import Cropped, crop, mask_on
-from locum.tasks.anomaly.references import Reference
+from locum.tasks.anomaly.references import CONTRADICTION, Reference, marked_healthy
 from locum.tasks.anomaly.scoring import AnomalyScorer
 from locum.tasks.contract import Json, Network, Prediction, Predictor
 from locum.tasks.masks import dicom_cell, map_cell, volume_ml
@@ -64,10 +64,14 @@ class AnomalyPredictor(Predictor):
             warnings.append(f"{cropped.unseen:.0%} of the region was not searched, since a scan does not cover it.")
         return Prediction(cells | dicom, aligned.scans, warnings)
 
+    def has_answer(self, row: Row, answers: str) -> bool:
+        return bool(row[answers] or marked_healthy(row, self._described.healthy))
+
     def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
         aligned, cropped, maps = self._search(row, answers, networks)
-        assert aligned.mask
-        lesions = mask_on(aligned.mask, cropped.own_grid)
+        lesions = mask_on(aligned.mask, cropped.own_grid) if aligned.mask else np.zeros_like(cropped.own_region)
+        if lesions.any() and marked_healthy(row, self._described.healthy):
+            raise InputError(f"{row.place(answers)}: {CONTRADICTION}")
         reference = Reference(lesions, cropped.own_grid, self._described.preparation.plane, aligned.lead.in_mm)
         return Case(row, signatures(aligned.scans), int(not lesions.any())), reference.trials(maps.score, cropped)
 

@@ -5,11 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from locum.cohort.preparation import Grid
+from locum.cohort.table import Row, folded_value
+from locum.errors import InputError
 from locum.images.geometry import regrid
 from locum.images.masks import drawn_slices
 from locum.images.scan import Scan
 from locum.tasks.anomaly.preparation import Cropped
 from locum.tasks.anomaly.trials import Trials
+
+HEALTHY_MARKS = ("yes", "y", "1", "true", "x", "healthy", "normal")
+OTHER_MARKS = ("no", "n", "0", "false", "unhealthy", "abnormal")
+UNKNOWN_MARKS = ("", "unknown", "na", "n/a", "nan", "?", "-")
+CONTRADICTION = "the scan is marked healthy, but its mask has a lesion. Correct one."
+
+
+def marked_healthy(row: Row, column: str | None) -> bool | None:
+    """None if the row does not say."""
+    mark = folded_value(row[column]) if column else ""
+    if mark not in (*HEALTHY_MARKS, *OTHER_MARKS, *UNKNOWN_MARKS):
+        raise InputError(f"{row.place(column)}: '{mark}' is not clear. Write yes or no, or leave it empty if unknown.")
+    return None if mark in UNKNOWN_MARKS else mark in HEALTHY_MARKS
 
 
 @dataclass(frozen=True, eq=False)
