@@ -165,11 +165,25 @@ def test_post_processing_is_chosen_by_what_the_masks_are_like():
     chance[0, :8, :8], chance[0, 12:16, 12:17], chance[0, 19, :3] = 0.99, 0.99, 0.6
     guess, both = Guess.of(np.stack([1 - chance, chance])), (chance > 0.9).astype(np.uint8)
     one = both * (np.arange(20) < 10).astype(np.uint8)
-    for reference, rule in ((one, "largest"), (both, "confident")):
+    for reference, rule in ((one, "largest"), (both, "large")):
         decision = best_decision([guess.trials(reference, 1)])
         assert decision == Decision(threshold=50, rules=[rule])
         assert (guess.mask(decision) == reference).all()
     assert [harmless_decision([mask], 1).rules for mask in (one, both)] == [["largest"], ["large"]]
+
+
+def test_a_rule_that_would_empty_a_faint_case_is_not_chosen_for_a_small_gain():
+    def trials(lesion, false):
+        chance = np.zeros((1, 20, 40), np.float32)
+        chance[0, :10, :10], chance[0, :10, 30 : 30 + false] = lesion, 0.6
+        return Guess.of(np.stack([1 - chance, chance])).trials(((chance > 0) & (np.arange(40) < 20)).astype("u1"), 1)
+
+    def only_at_half(each):
+        return np.repeat(each[:1], len(each), axis=0)[:, [0, 0, 0, 3]]
+
+    sure, faint = only_at_half(trials(0.99, 5)), only_at_half(trials(0.7, 0))
+    assert best_decision([sure] * 7).rules == ["confident"]
+    assert best_decision([sure] * 7 + [faint]).rules == ["all"]
 
 
 def test_an_organ_that_keeps_to_one_side_is_not_mirrored():

@@ -156,18 +156,19 @@ class Segmenter(nn.Module):
         self.register_buffer("mirrors", torch.tensor(False))
 
     def forward(self, scans: Tensor) -> list[Tensor]:
-        seen = _resized(scans, self.enlarged(scans.shape[3:]))
+        seen = resized(scans, self.enlarged(scans.shape[3:]))
         probabilities = self.unet(seen)[0].softmax(dim=1)
         if self.mirrors:
             probabilities = (probabilities + self.unet(seen.flip(-1))[0].softmax(dim=1).flip(-1)) / 2
-        return [_resized(probabilities, scans.shape[3:])]
+        return [resized(probabilities, scans.shape[3:])]
 
     def enlarged(self, sides: Sequence[int]) -> list[int]:
         """The rows and columns that the U-Net works on."""
         return [2 * round(self.enlargement * side / 2) for side in sides]
 
 
-def _resized(scans: Tensor, sides: Sequence[int]) -> Tensor:
-    if tuple(sides) == scans.shape[3:]:
+def resized(scans: Tensor, sides: Sequence[int]) -> Tensor:
+    """In plane, with or without an axis of slices."""
+    if tuple(sides) == scans.shape[-2:]:
         return scans
-    return functional.interpolate(scans.flatten(1, 2), tuple(sides), mode="bilinear").unflatten(1, scans.shape[1:3])
+    return functional.interpolate(scans.flatten(1, -3), tuple(sides), mode="bilinear").unflatten(1, scans.shape[1:-2])

@@ -8,6 +8,7 @@ from locum.tasks.segment.presets import TRANSFERS, Preset
 
 PASSES = {False: 3.5, True: 100}  # Over every voxel of the training cases, by whether there is a GPU.
 USUAL_STEPS = {False: (1000, 10_000), True: (5000, 50_000)}  # The least and the most.
+TEACHER_SHARE = 0.55  # Of the steps. With more to go on, it learns sooner.
 PATCHES, BLOCKS = 16, 2  # In a batch, in 2D and in 3D.
 
 
@@ -20,7 +21,7 @@ def define_arms(preset: Preset, data: Data) -> dict[str, Arm]:
 
     def stage(kind: str, teacher: Stage | None, *cohorts: str) -> Stage:
         stream = "teacher" if kind == "teacher" else "student"
-        epochs = steps / math.ceil(len(data.cohorts[cohorts[0]]) / batch)
+        epochs = steps * (TEACHER_SHARE if kind == "teacher" else 1) / math.ceil(len(data.cohorts[cohorts[0]]) / batch)
         return Stage(kind, kind, stream, cohorts, epochs, batch, teacher=teacher)
 
     supervised = stage("supervised", None, LABELLED)

@@ -92,7 +92,7 @@ def read_data(settings: SegmentSettings, problems: Problems, progress: Progress)
 def _why_unused(row: Row, settings: SegmentSettings, mask: str | None) -> str | None:
     needed = [*settings.inputs]
     if mask and row[mask]:
-        enough = any if PRESETS[settings.preset].teacher_drops else all
+        enough = any if PRESETS[settings.preset].partial_teaching else all
         if settings.teacher_inputs and enough(row[column] for column in settings.teacher_inputs):
             return None
     elif settings.teacher_inputs:
@@ -116,7 +116,7 @@ def _cohorts(cases: Sequence[Case], settings: SegmentSettings) -> dict[str, list
     if theirs := settings.teacher_inputs:
         cohorts |= {TEACHER_SCORED: having(masked, theirs), TEACHER: having(kept, theirs)}
         partial = [case for case in kept if 0 < sum(bool(case.row[column]) for column in theirs) < len(theirs)]
-        cohorts[PARTIAL] = partial if PRESETS[settings.preset].teacher_drops else []
+        cohorts[PARTIAL] = partial if PRESETS[settings.preset].partial_teaching else []
         is_kept = set(kept).__contains__
         cohorts[TAUGHT] = [case for case in cases if not is_kept(case) and has_all(case.row, settings.inputs + theirs)]
     return cohorts

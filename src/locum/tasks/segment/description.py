@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from locum.cohort.preparation import Preparation
 from locum.tasks.segment.labels import Labels
 
-Rule = Literal["all", "confident", "large", "largest"]
+Rule = Literal["all", "large", "largest", "confident"]
 
 
 class Architecture(BaseModel):

@@ -24,6 +24,7 @@ from locum.tasks.segment.arms import define_arms
 from locum.tasks.segment.data import LABELLED, PARTIAL, TAUGHT, TEACHER_SCORED, Data
 from locum.tasks.segment.description import Architecture, Decision, Description
 from locum.tasks.segment.labels import UNKNOWN
+from locum.tasks.segment.layout import ENLARGEMENTS
 from locum.tasks.segment.methods import describe_methods
 from locum.tasks.segment.overlays import overlay
 from locum.tasks.segment.patches import Patches, Source, can_mirror
@@ -38,9 +39,11 @@ from locum.training.loop import Lesson
 from locum.training.weights import IMAGENET, Weights, get_weights, source_named, timm_encoder
 
 CONTEXT = 1
+PAPERS_NETWORKS = {"student": "plain", "teacher": "fused"}
 OPTIONAL_DROP = 0.5
 LEAST_LABELLED_SHARE = 0.3  # Of a batch, however many cases the teacher labels.
 MOST_PARTIAL_SHARE = 0.25
+TAUGHT_SHARE = 0.5  # Of a batch. Looking at all of it would make the teacher a third of the student's step.
 
 
 @dataclass
@@ -78,17 +81,17 @@ class SegmentExperiment(Experiment):
 
         drops = [0.0] * len(settings.inputs) + [OPTIONAL_DROP] * len(settings.optional_inputs)
         reading = lessons.Reading(settings.inputs + settings.optional_inputs, drops)
-        self._roles = {"student": self._role(reading, settings.weights, "plain")}
+        self._roles = {"student": self._role("student", reading, settings.weights)}
         if columns := settings.teacher_inputs:
-            reading = lessons.Reading(columns, [self._preset.teacher_drops] * len(columns))
+            reading = lessons.Reading(columns, [0.0] * len(columns))
             inherited = settings.weights if self._preset.pretrained else None
-            self._roles["teacher"] = self._role(reading, settings.teacher_weights or inherited, "fused")
+            self._roles["teacher"] = self._role("teacher", reading, settings.teacher_weights or inherited)
 
-    def _role(self, reading: lessons.Reading, weights: str | None, papers_network: str) -> _Role:
+    def _role(self, name: str, reading: lessons.Reading, weights: str | None) -> _Role:
         layout, pretrained = self._data.layout, self._preset.pretrained
         source = source_named(weights or (IMAGENET if pretrained else "none"))
         architecture = Architecture(
-            network="light" if pretrained else papers_network,
+            network="light" if pretrained else PAPERS_NETWORKS[name],
             encoder=timm_encoder(source) if pretrained else None,
             width=self._settings.width,
             channels=[each.channels for each in self._preparation.only(reading.columns).inputs],
@@ -96,7 +99,7 @@ class SegmentExperiment(Experiment):
             volumetric=layout.dimensions == "3d",
             context=CONTEXT if layout.dimensions == "slices" else 0,
             patch=layout.patch,
-            enlargement=layout.enlargement if pretrained and not self._settings.width else 1,
+            enlargement=ENLARGEMENTS[name] if layout.enlarges and pretrained and not self._settings.width else 1,
         )
         return _Role(reading, architecture, source)
 
@@ -154,13 +157,15 @@ class SegmentExperiment(Experiment):
         )
 
     def _teaching(self, kind: str, teacher: Segmenter, labelled: Sequence[Case]) -> lessons.Teaching:
-        unet, theirs = teacher.unet.eval().requires_grad_(False), self._settings.teacher_inputs
+        teacher.eval().requires_grad_(False)
+        theirs, sides = self._settings.teacher_inputs, teacher.enlarged(self._data.layout.patch[1:])
         if kind in TRANSFERS:
-            return lessons.Teaching(unet, theirs, transferred_layers(kind, len(unet.encoder.widths)), {})
+            layers = transferred_layers(kind, len(teacher.unet.encoder.widths))
+            return lessons.Teaching(teacher.unet, sides, theirs, layers, {})
         own = self._roles["student"].reading.columns
         stand_ins = find_stand_ins(own, theirs, labelled, self._preparation, self._scans, self._masks)
         self._stand_ins |= stand_ins
-        return lessons.Teaching(unet, theirs, (), stand_ins)
+        return lessons.Teaching(teacher.unet, sides, theirs, (), stand_ins, TAUGHT_SHARE)
 
     def _labels_from(self, stage: Stage, network: nn.Module, training: Cohorts) -> Cache:
         """Masks for the cases that have none. Arms that share a teacher share these too."""

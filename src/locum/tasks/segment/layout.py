@@ -14,7 +14,8 @@ from locum.tasks.segment.settings import SIDE_MULTIPLE, Dimensions, SegmentSetti
 MOST_ANISOTROPY = 3  # Of slice thickness to pixel, for a 3D network.
 LEAST_SLICES = 16  # For a 3D network.
 PATCH_SHARE = {False: 0.5, True: 0.75}  # Of a slice's side, by whether there is a GPU. Small ones learn sooner.
-SMALL_SIDE, ENLARGEMENT = 160, 1.5
+SMALL_SIDE = 160
+ENLARGEMENTS = {"student": 1.5, "teacher": 2}  # The teacher need not be fast, and sees edges that the student can't.
 LONGEST_PATCH_SIDE = {False: 160, True: 320}
 LONGEST_BLOCK = {False: (16, 64), True: (64, 160)}  # Slices, and side.
 
@@ -26,7 +27,7 @@ class Layout:
     patch: tuple[int, int, int]
     patches_per_case: float
     has_gpu: bool
-    enlargement: float  # For a pretrained encoder, whose first layers shrink a slice fourfold.
+    enlarges: bool  # For a pretrained encoder, whose first layers shrink a slice fourfold.
 
 
 def plan_layout(
@@ -62,8 +63,8 @@ def plan_layout(
     patch = _patch(shape, dimensions, has_gpu)
     patch = (*patch[: 3 - len(settings.patch or [])], *(settings.patch or []))
     patches = math.prod(shape[1:] if keeps_slices else shape) / math.prod(patch)
-    enlargement = ENLARGEMENT if dimensions != "3d" and preparation.side <= SMALL_SIDE else 1
-    return Layout(preparation, dimensions, (patch[0], patch[1], patch[2]), patches, has_gpu, enlargement)
+    enlarges = dimensions != "3d" and preparation.side <= SMALL_SIDE
+    return Layout(preparation, dimensions, (patch[0], patch[1], patch[2]), patches, has_gpu, enlarges)
 
 
 def _patch(shape: np.ndarray, dimensions: Dimensions, has_gpu: bool) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from locum.cohort.patients import Case
 from locum.cohort.preparation import Preparation
-from locum.networks.unet import Segmenter, UNet
+from locum.networks.unet import Segmenter, UNet, resized
 from locum.tasks.segment.labels import UNKNOWN
 from locum.tasks.segment.patches import Patches
 from locum.tasks.segment.presets import TRANSFER_WEIGHT
@@ -34,15 +34,19 @@ class Teaching:
     """A frozen teacher that looks at the very patches the student gets, wherever a case has all its scans."""
 
     teacher: UNet
+    sides: Sequence[int]  # Of a patch, as the teacher sees it.
     columns: Sequence[str]
     layers: tuple[int, ...]
     stand_ins: Mapping[str, str]  # For a column of the student's, the teacher's that it sometimes gets instead.
+    share: float = 1  # Of each batch, that the teacher looks at.
 
     def __call__(self, network: nn.Module, batch: Batch, done: float) -> Tensor:
         outputs = network(batch["scans"], self.layers)
         loss = dice_and_entropy(outputs[0], batch["labels"], UNKNOWN)
-        if (taught := batch["taught"]).any():
-            theirs = self.teacher(batch["teacher_scans"][taught], self.layers)
+        taught = batch["taught"] & (batch["taught"].cumsum(0) <= self.share * len(batch["taught"]))
+        if taught.any():
+            theirs = self.teacher(resized(batch["teacher_scans"][taught], self.sides), self.layers)
+            theirs = [resized(layer, ours.shape[-2:]) for layer, ours in zip(theirs, outputs, strict=True)]
             loss = loss + TRANSFER_WEIGHT * layer_transfer([each[taught] for each in outputs], theirs)
         return loss
 

@@ -27,10 +27,9 @@ def describe_methods(
     if settings.optional_inputs:
         sentences.append(f"It also read {listed(settings.optional_inputs)}, each withheld at random in training.")
     if "teacher" in kinds:
-        drops = f", with each sequence withheld {preset.teacher_drops:.0%} of the time" if preset.teacher_drops else ""
         sentences.append(
             f"The teacher read {listed(settings.teacher_inputs)} and was {networks['teacher']}. It was trained anew in"
-            f" each fold{drops}."
+            " each fold."
         )
     sentences.append(
         f"The loss was Dice plus cross-entropy{'' if data.labels.drawn_plane is None else ', on the drawn slices'}."
@@ -38,7 +37,7 @@ def describe_methods(
     if "distil" in kinds:
         sentences.append(
             f"The student's added {TRANSFER_WEIGHT:g} times the cross-entropy to the frozen teacher's output for the"
-            " same augmented patch."
+            " same augmented patch, in half of each batch."
         )
     sentences += [
         f"In folds where the two looked alike around lesions, the student got '{other}' in place of '{own}' in"

@@ -26,10 +26,10 @@ class Preset:
     dimensions: Dimensions | None  # None follows the data and the device.
     transfer: str | None  # The student's. None matches the output, with stand-in sequences.
     learning_rates: dict[str, float]
-    teacher_drops: float  # The chance that the teacher trains without each sequence.
+    partial_teaching: bool  # Whether a case with only some of its sequences trains the teacher.
 
 
 PRESETS = {
-    "default": Preset(True, None, None, {"student": 2e-3, "teacher": 4e-3}, teacher_drops=0.1),
-    "paper": Preset(False, "2d", "m5", {"student": 1e-3, "teacher": 1e-3}, teacher_drops=0),
+    "default": Preset(True, None, None, {"student": 2e-3, "teacher": 4e-3}, partial_teaching=True),
+    "paper": Preset(False, "2d", "m5", {"student": 1e-3, "teacher": 1e-3}, partial_teaching=False),
 }
