@@ -21,7 +21,12 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize(
     ("task", "metric", "least", "new"),
-    [([], "dice", 0.65, 10), (["classify"], "auc", 0.8, 20), (["anomaly"], "lesion_sensitivity", 0.85, 10)],
+    [
+        ([], "dice", 0.65, 10),
+        (["classify"], "auc", 0.8, 20),
+        (["anomaly"], "lesion_sensitivity", 0.85, 10),
+        (["match"], "mauc", 0.7, 3),
+    ],
 )
 def test_the_demo_runs_offline_and_its_next_command_works(tmp_path, task, metric, least, new):
     demo = cli("demo", *task, cwd=tmp_path, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "no-models"))

@@ -5,7 +5,7 @@ import shlex
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,7 +32,7 @@ Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda
 
 @app.command()
 def demo(
-    task: Annotated[str, typer.Argument(help="The task to show: segment, classify or anomaly.")] = "segment",
+    task: Annotated[str, typer.Argument(help="The task to show: segment, classify, anomaly or match.")] = "segment",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. Default: locum-demo.")] = None,
 ) -> None:
     """Run a whole study on synthetic phantoms, with no network."""
@@ -118,8 +118,33 @@ def predict(
         results = load_model(model, device).predict(
             table or scans, out, saliency=saliency, synthetic=synthetic, progress=progress
         )
+    _conclude(results, "Predicted", "cases", out)
+
+
+@app.command()
+def register(
+    out: Out,
+    fixed: Annotated[Path | None, typer.Argument(metavar="FIXED", help="The photograph that stays as it is.")] = None,
+    moving: Annotated[Path | None, typer.Argument(metavar="MOVING", help="The one to warp onto it.")] = None,
+    points: Annotated[Path | None, typer.Option(metavar="FILE", help="Points to map: moving_x and moving_y.")] = None,
+    pairs: Annotated[Path | None, typer.Option(metavar="TABLE", help="Many pairs: case, fixed and moving.")] = None,
+    model: Annotated[Path | None, typer.Option(metavar="FOLDER", help="A match model of your own.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Align two photographs of a retina. It needs no training."""
+    files = {name: path for name, path in (("fixed", fixed), ("moving", moving), ("points", points)) if path}
+    if (pairs and files) or not (pairs or moving):
+        raise InputError("Give either FIXED and MOVING, with any --points, or --pairs TABLE.")
+    with showing_progress() as progress:
+        from locum.model.saved import SHIPPED_RETINA, load_matcher
+
+        results = load_matcher(model or SHIPPED_RETINA, device).predict(pairs or files, out, progress=progress)
+    _conclude(results, "Registered", "pairs", out)
+
+
+def _conclude(results: list[dict[str, Any]], verb: str, things: str, out: Path) -> None:
     failures = [result["status"] for result in results if result["status"] != "ok"]
-    print(f"Predicted {len(results) - len(failures)} of {len(results)} cases: {out / 'predictions.csv'}")
+    print(f"{verb} {len(results) - len(failures)} of {len(results)} {things}: {out / 'predictions.csv'}")
     if warned := [result for result in results if result["warning"]]:
         print(f"{len(warned)} of them have a warning. The first is {warned[0]['case']}: {warned[0]['warning']}")
     if failures:

@@ -43,6 +43,20 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
 
 
+def read_versioned(path: Path, newest: int, hint: str) -> dict[str, Any]:
+    """Reads a JSON file of Locum's own, unless it is from a later format."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        is_newer = content["format"] > newest
+    except FileNotFoundError:
+        raise InputError(f"{path.parent} has no {path.name}. {hint}") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} cannot be read ({error}). {hint}") from error
+    if is_newer:
+        raise InputError(f"{path} has format {content['format']}, and this Locum reads up to {newest}. Upgrade Locum.")
+    return content
+
+
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
     if isinstance(value, float) and math.isnan(value):

@@ -103,24 +103,17 @@ def row_of_scans(paths: Mapping[str, str | Path]) -> Row:
 
 def read_table(path: Path, problems: Problems) -> Table:
     """Reads CSV, TSV, XLSX or a data set's folder. Raises if there is none; single rows' faults go to `problems`."""
+    remedy = "Add one, with a name for each row."
     if description := find_description(path):
-        readings, path = [dataset_lines(description, test=path.name == TEST)], description
+        names, body = _below_header(description, [dataset_lines(description, test=path.name == TEST)], "case", remedy)
+        path = description
     elif not path.is_file():
         raise InputError(
             f"The table {path} does not exist, or is a folder with no dataset.json. Name a CSV, TSV or XLSX file;"
             " 'locum scan' drafts one from a DICOM export."
         )
     else:
-        readings = _sheets(path) if path.suffix.lower() == ".xlsx" else _splittings(path)
-    candidates = [lines for lines in map(_from_header, readings) if lines]
-    if not candidates:
-        raise InputError(f"{path} has no header with a column 'case'. Add one, with a name for each row.")
-    if path.suffix.lower() == ".xlsx" and len(candidates) > 1:
-        raise InputError(f"{path} has several sheets with a column 'case'. Save the one to use as its own file.")
-    (_, header), *body = max(candidates, key=lambda lines: len(lines[0][1]))
-    names = [folded(name) for name in header]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{path} has more than one column named {listed(twice)}. Rename or remove one.")
+        names, body = read_sheet(path, "case", remedy)
     if not body:
         raise InputError(f"{path} has a header but no cases.")
 
@@ -138,11 +131,38 @@ def read_table(path: Path, problems: Problems) -> Table:
     return Table(path, [name for name in names if name], list(rows.values()))
 
 
-def _from_header(lines: list[list[str]]) -> list[Line]:
+def read_sheet(path: Path, key: str, remedy: str) -> tuple[list[str], list[Line]]:
+    """The folded names in the header, which is the first line to have the column `key`, and the lines below it."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Correct the path; in a table it is relative to the table.")
+    return _below_header(path, _sheets(path) if path.suffix.lower() == ".xlsx" else _splittings(path), key, remedy)
+
+
+def number_in(cell: str) -> float:
+    """With a decimal point or a decimal comma."""
+    if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?", cell):
+        raise InputError(f"'{cell}' is not a number. Write one such as 12.5.")
+    return float(cell.replace(",", "."))
+
+
+def _below_header(path: Path, readings: list[list[list[str]]], key: str, remedy: str) -> tuple[list[str], list[Line]]:
+    candidates = [lines for reading in readings if (lines := _from_header(reading, key))]
+    if not candidates:
+        raise InputError(f"{path} has no header with a column '{key}'. {remedy}")
+    if path.suffix.lower() == ".xlsx" and len(candidates) > 1:
+        raise InputError(f"{path} has several sheets with a column '{key}'. Save the one to use as its own file.")
+    (_, header), *body = max(candidates, key=lambda lines: len(lines[0][1]))
+    names = [folded(name) for name in header]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{path} has more than one column named {listed(twice)}. Rename or remove one.")
+    return names, body
+
+
+def _from_header(lines: list[list[str]], key: str) -> list[Line]:
     """The numbered lines from the header on, without blank ones. Whatever stands above the header is a title."""
     stripped = [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(lines, 1)]
     filled = [line for line in stripped if any(line[1])]
-    start = next((index for index, (_, cells) in enumerate(filled) if "case" in map(folded, cells)), len(filled))
+    start = next((index for index, (_, cells) in enumerate(filled) if key in map(folded, cells)), len(filled))
     return filled[start:]
 
 

@@ -81,20 +81,29 @@ def estimate(outcomes: Outcomes, metrics: Metrics) -> dict[str, Figures]:
 
 
 def compare(first: Outcomes, second: Outcomes, metrics: Metrics, folds: int) -> dict[str, Figures]:
-    """First minus second, on the same cases. `p` is the larger of the two tests' values, so both must agree."""
+    """First minus second, on the same cases. `p` is the larger of the two tests' values, so both must agree.
+
+    One fold stands for a separate test set. With a single training, it has the bootstrap alone.
+    """
     ours, theirs = sample(first, metrics), sample(second, metrics)
-    return {name: _tested(ours[name] - theirs[name], folds) for name in ours}
+    return {name: _tested(ours[name] - theirs[name], folds, len(set(first.patients))) for name in ours}
 
 
-def _tested(difference: Samples, folds: int) -> Figures:
+def _tested(difference: Samples, folds: int, patients: int) -> Figures:
     resampled, by_fold = _finite(difference.resampled), _finite(difference.by_fold)
-    if not np.isfinite(difference.value) or len(by_fold) < 2:
+    is_single = len(difference.by_fold) == folds == 1
+    if not np.isfinite(difference.value) or (len(by_fold) < 2 and not is_single):
         return difference.figures() | {"p": 1.0}
-    p_bootstrap, p_folds = bootstrap_p(resampled), corrected_t_p(by_fold, folds)
+    levels, p_bootstrap = [1 - ALPHA / 2, POWER], bootstrap_p(resampled)
+    detectable = float(stats.norm.ppf(levels).sum() * resampled.std())
+    if is_single:
+        # Of n patients, all lean one way by chance in 2 / 2ⁿ of studies, and a bootstrap cannot see that.
+        p = max(p_bootstrap, 2 * 0.5**patients)
+        return difference.figures() | {"p": p, "p_bootstrap": p_bootstrap, "detectable": detectable}
+    p_folds = corrected_t_p(by_fold, folds)
     same_direction = difference.value * by_fold.mean() > 0
-    levels = [1 - ALPHA / 2, POWER]
     detectable = max(
-        stats.norm.ppf(levels).sum() * resampled.std(),
+        detectable,
         stats.t.ppf(levels, len(by_fold) - 1).sum() * corrected_standard_error(by_fold, folds),
     )
     return difference.figures() | {

@@ -11,8 +11,11 @@ def bootstrap_p(differences: np.ndarray) -> float:
 
 
 def corrected_standard_error(differences: np.ndarray, folds: int) -> float:
-    """Nadeau and Bengio's error of the mean over folds: s · √(1/J + n_test/n_train), as training sets overlap."""
-    return float(differences.std(ddof=1) * np.sqrt(1 / len(differences) + 1 / (folds - 1)))
+    """Nadeau and Bengio's error of the mean over folds: s · √(1/J + n_test/n_train), as training sets overlap.
+
+    With one fold, the differences are of repeats on a separate test set, and need no correction.
+    """
+    return float(differences.std(ddof=1) * np.sqrt(1 / len(differences) + (1 / (folds - 1) if folds > 1 else 0)))
 
 
 def corrected_t_p(differences: np.ndarray, folds: int) -> float:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import cv2
 import nibabel
 import numpy as np
 from PIL import Image
@@ -48,3 +49,8 @@ def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Pat
 def write_picture(path: Path, pixels: np.ndarray) -> None:
     """Writes grey or RGB values from 0 to 1."""
     Image.fromarray(np.rint(255 * pixels.clip(0, 1)).astype(np.uint8)).save(path)
+
+
+def write_photograph(path: Path, pixels: np.ndarray) -> None:
+    """Grey or RGB at its own depth, in the format that the name's ending says."""
+    path.write_bytes(cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes())

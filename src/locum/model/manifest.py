@@ -1,7 +1,6 @@
 """model.json: all that a model folder holds besides its weights and its card."""
 
 import hmac
-import json
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from locum.errors import InputError
 from locum.model.familiarity import Ranges
 
 MODEL_FORMAT = 1
@@ -48,17 +46,3 @@ class Manifest(BaseModel):
 
 def network_file(folder: Path, number: int) -> Path:
     return folder / f"network-{number}.safetensors"
-
-
-def read_versioned(path: Path, newest: int, hint: str) -> dict[str, Any]:
-    """Reads a JSON file of Locum's own, unless it is from a later format."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        is_newer = content["format"] > newest
-    except FileNotFoundError:
-        raise InputError(f"{path.parent} has no {path.name}. {hint}") from None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} cannot be read ({error}). {hint}") from error
-    if is_newer:
-        raise InputError(f"{path} has format {content['format']}, and this Locum reads up to {newest}. Upgrade Locum.")
-    return content

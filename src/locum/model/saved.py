@@ -8,17 +8,18 @@ from pathlib import Path
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from locum.cohort.output import create, file_stem, require_unused, write_csv
+from locum.cohort.output import create, file_stem, read_versioned, require_unused, write_csv
 from locum.cohort.table import Row, folded, read_table, row_of_scans
 from locum.errors import InputError, Problems, listed
 from locum.images.traits import Traits, traits_of
 from locum.model.familiarity import doubts
-from locum.model.manifest import MANIFEST, MODEL_FORMAT, Manifest, network_file, read_versioned
+from locum.model.manifest import MANIFEST, MODEL_FORMAT, Manifest, network_file
 from locum.progress import Progress
 from locum.tasks import find_task
 from locum.tasks.contract import Json, Network, Predictor, Task
 
 Location = str | PathLike[str]
+SHIPPED_RETINA = "shipped-retina"  # In place of a folder, it names the model that comes with Locum.
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Model:
 
 def load_model(folder: Location, device: str = "auto") -> Model:
     """Opens a model folder. It needs no network, and nothing in the folder is run as code."""
-    folder = Path(folder)
+    folder = Path(__file__).with_name("retina") if str(folder) == SHIPPED_RETINA else Path(folder)
     content = read_versioned(folder / MANIFEST, MODEL_FORMAT, "Name a whole model folder, such as RUN/model.")
     try:
         manifest = Manifest.model_validate(content)
@@ -117,6 +118,30 @@ def load_model(folder: Location, device: str = "auto") -> Model:
         raise InputError(f"{folder / MANIFEST} is damaged at {fault['loc']}: {fault['msg']}. Copy it again.") from error
     files = (network_file(folder, number) for number in range(manifest.networks))
     return Model(manifest, predictor, [load_network(task, manifest.description, file, device) for file in files])
+
+
+def load_matcher(folder: Location, device: str) -> Model:
+    model = load_model(folder, device)
+    if model.manifest.task != "match":
+        raise InputError(f"{folder} is a {model.manifest.task} model. Registering needs one from 'locum train match'.")
+    return model
+
+
+def register(
+    fixed: Location,
+    moving: Location,
+    out: Location | None = None,
+    *,
+    points: Location | None = None,
+    model: Location = SHIPPED_RETINA,
+    device: str = "auto",
+) -> Json:
+    """Registers two retinal photographs, and gives the row of predictions.csv. Its `status` says if they were refused.
+
+    With no `out`, the row holds the pictures and the transform themselves.
+    """
+    files = {"fixed": fixed, "moving": moving} | ({"points": points} if points else {})
+    return load_matcher(model, device).predict(files, out)[0]
 
 
 def load_network(task: Task, description: Json, file: Path, device: str) -> Network:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from locum.cohort.output import read_versioned
 from locum.cohort.table import LeftOut, Row
 from locum.evidence.verdict import direction
-from locum.model.manifest import read_versioned
 from locum.report.charts import arm_colours, embedded_picture, forest_plot, line_chart
 from locum.tasks.contract import Json, Predictor
 
@@ -35,7 +35,7 @@ def write_report(folder: Path) -> Path:
     _render(
         folder / "report.html",
         "report.html",
-        {"model": None, "lead_recovered": None, "shortcuts": None} | findings,
+        {"model": None, "lead_recovered": None, "shortcuts": None, "spread_over": "folds"} | findings,
         colours=colours,
         differences=differences,
         forest=forest_plot(differences, findings["metric_names"][main], colours) if differences else None,

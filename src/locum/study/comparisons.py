@@ -1,6 +1,7 @@
 """Which arms are compared, the verdict, and which arm becomes the model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from locum.tasks.contract import Json
 # The verdict needs both of these to be significant, so they need no correction for being two.
 OVER_BASELINE = "student - baseline"
 OVER_CONTROL = "student - control"
+ONE_TRAINING = " Each arm was trained once, so the test does not see the randomness of training. --repeats 3 would."
 
 
 def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Json]:
@@ -28,7 +30,7 @@ def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Js
         if not (shared := _on_shared_cases(study, outcomes, names)):
             continue
         first, second = shared
-        figures = compare(first, second, scorer.metrics, study.settings.folds)
+        figures = compare(first, second, scorer.metrics, study.splits.folds)
         if len(first.repeats) == 1 and len(set(first.patients)) == len(first.patients):
             figures[scorer.main_metric] |= scorer.independent_tests(first.repeats[0], second.repeats[0])
         comparisons[" - ".join(names)] = figures
@@ -68,8 +70,10 @@ def reach_verdict(study: Study, comparisons: Mapping[str, Json]) -> Verdict:
         return Verdict("not tested", f"The {helper} was not tested", why)
     if OVER_BASELINE in main:
         needs_control = "control" in study.experiment.arms
-        return judge(name, main[OVER_BASELINE], main.get(OVER_CONTROL), needs_control=needs_control, helper=helper)
-    if study.settings.folds == 1:
+        verdict = judge(name, main[OVER_BASELINE], main.get(OVER_CONTROL), needs_control=needs_control, helper=helper)
+        caveat = ONE_TRAINING if len(study.splits.all) == 1 else ""
+        return replace(verdict, explanation=verdict.explanation + caveat)
+    if not study.splits.tests:
         why = "Every case was trained on, so there is no cross-validated figure. Test the model with locum evaluate."
         return Verdict("not tested", "Nothing was tested", why)
     if "student" not in study.experiment.arms:

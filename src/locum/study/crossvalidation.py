@@ -39,7 +39,8 @@ def train_arms(study: Study, plan: Plan, keep: dict[Arm, Path], progress: Progre
         for stage in study.stages:
             if stage in networks:
                 continue
-            label = stage.name if stage.once else f"Fold {number}/{len(study.splits.all)}: {stage.name}"
+            is_once = study.times_trained(stage) == 1
+            label = stage.name if is_once else f"Fold {number}/{len(study.splits.all)}: {stage.name}"
             networks[stage], steps = study.begin(stage, split, plan.steps[stage], networks)
             result.losses[stage].append([])
             for loss in steps:
@@ -47,11 +48,10 @@ def train_arms(study: Study, plan: Plan, keep: dict[Arm, Path], progress: Progre
                 progress.advance(plan.step_seconds[stage], label)
             networks[stage].zero_grad()
         for arm in study.arms:
-            is_tested = study.settings.folds > 1
-            cases = study.splits.test(arm.cohort, split) if is_tested else study.experiment.validation_cases()
+            cases = study.splits.test(arm.cohort, split) if study.splits.tests else study.experiment.validation_cases()
             outputs = study.experiment.outputs(arm, as_function(networks[arm.stage]), cases)
             result.outputs[arm, split.repeat].update(zip(cases, outputs, strict=True))
-            if arm in keep and split.repeat == 0:
+            if arm in keep and number <= study.saved_networks:
                 save_weights(networks[arm.stage], network_file(keep[arm], split.fold))
     return result
 

@@ -19,11 +19,17 @@ from locum.tasks.contract import Chart, Json
 from locum.training.hardware import describe
 
 CURVE_POINTS = 25  # For each stage.
+TESTS = {
+    "folds": "both a paired bootstrap over patients and the corrected resampled t-test over folds (Nadeau and Bengio"
+    " 2003)",
+    "repeats": "both a paired bootstrap over patients and a paired t-test over repeats",
+    None: "a paired bootstrap over patients",
+}
 LEARNING = Chart(
     "Learning curves",
     "Step",
     "Training loss",
-    "Each arm's stages in turn, averaged over folds. Stages have different losses, so a curve jumps between them.",
+    "Each arm's stages in turn, averaged over any folds. Stages have different losses, so a curve jumps between them.",
 )
 
 
@@ -44,9 +50,11 @@ def describe_study(
     if noticed := len(reading_notices(study)):
         notes.append(f"Reading gave {noticed} notice(s), which cases.html lists.")
     cases, patients = experiment.cohorts[main_cohort], study.splits.patients.of
+    tested = {main_cohort: cases} if experiment.has_test_set else {}
     return findings | {
         "shortcuts": find_shortcuts(cases, patients) if scorer.strata_are_labels else None,
         "design": _design(study),
+        "spread_over": _spread_over(study),
         "verdict": asdict(reach_verdict(study, comparisons)),
         "comparisons": comparisons,
         "lead_recovered": lead_recovered(study, outcomes, comparisons),
@@ -61,23 +69,22 @@ def describe_study(
         "subgroups": describe_subgroups(
             study.settings.subgroups, experiment.cohorts[main_cohort], on_main_cohort, scorer
         ),
-        **describe_cases(study.splits.used(study.stages), study.splits.patients, left_out(study), scorer),
+        **describe_cases({**study.splits.used(study.stages), **tested}, study.splits.patients, left_out(study), scorer),
         "notes": notes,
         "methods": _methods(study, plan, bool(comparisons)),
     }
 
 
 def left_out(study: Study) -> list[LeftOut]:
-    """The task's own list, and the unlabelled scans that a stage shared by all folds could not see."""
+    """The task's own list, and the scans that no fold could train on."""
     used = {case for cases in study.splits.used(study.stages).values() for case in cases}
     offered = dict.fromkeys(
         case for stage in study.stages for name in stage.cohorts for case in study.splits.cohorts[name]
     )
-    return study.experiment.left_out + [
-        LeftOut(case.row, "the unlabelled cases", "the patient is also a labelled one")
-        for case in offered
-        if case not in used
-    ]
+    reason = ("the unlabelled cases", "the patient is also a labelled one")
+    if study.experiment.has_test_set:
+        reason = ("training", "the patient is also in the test set")
+    return study.experiment.left_out + [LeftOut(case.row, *reason) for case in offered if case not in used]
 
 
 def reading_notices(study: Study) -> list[tuple[Row, str, str]]:
@@ -106,10 +113,16 @@ def _learning_curve(arm: Arm, trained: Trained) -> tuple[np.ndarray, np.ndarray]
 
 
 def _design(study: Study) -> str:
-    folds, repeats = study.settings.folds, study.settings.repeats
-    if folds == 1:
+    folds, repeats = study.splits.folds, study.settings.repeats
+    if not study.splits.tests:
         return "trained on every case"
-    return f"{folds}-fold cross-validation by patient" + (f", repeated {repeats} times" if repeats > 1 else "")
+    design = f"{folds}-fold cross-validation by patient" if folds > 1 else "a separate test set"
+    return design + (f", repeated {repeats} times" if repeats > 1 else "")
+
+
+def _spread_over(study: Study) -> str | None:
+    """What training's randomness is seen across."""
+    return "folds" if study.splits.folds > 1 else "repeats" if study.settings.repeats > 1 else None
 
 
 def _methods(study: Study, plan: Plan, has_comparisons: bool) -> str:
@@ -121,7 +134,9 @@ def _methods(study: Study, plan: Plan, has_comparisons: bool) -> str:
     ]
     if steps:
         sentences.append(f"The number of steps was fixed before training ({steps}).")
-    if study.settings.folds > 1:
+    if study.experiment.has_test_set:
+        sentences += [f"Figures come from {_design(study)}. No stage saw one of its patients.", INTERVALS]
+    elif study.splits.tests:
         sentences += [
             f"Figures come from stratified {_design(study)}, with out-of-fold predictions pooled. No stage saw a"
             " patient on whom it was tested, and cases that showed the same image were kept in one fold.",
@@ -129,8 +144,7 @@ def _methods(study: Study, plan: Plan, has_comparisons: bool) -> str:
         ]
     if has_comparisons:
         sentences.append(
-            "A difference between arms counted only if both a paired bootstrap over patients and the corrected"
-            " resampled t-test over folds (Nadeau and Bengio 2003) gave p < 0.05. Comparisons other than the student's"
-            " were adjusted by Holm's method."
+            f"A difference between arms counted only if {TESTS[_spread_over(study)]} gave p < 0.05. Comparisons other"
+            " than the student's were adjusted by Holm's method."
         )
     return " ".join(sentences)

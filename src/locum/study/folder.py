@@ -63,12 +63,12 @@ def write_out_of_fold(study: Study, outcomes: Mapping[Arm, Outcomes]) -> None:
 
 
 def write_model(study: Study, arm: Arm, networks: Path, decision: Json, findings: Json) -> Manifest:
-    seen = study.splits.used(in_order([arm.stage]))
+    seen = study.splits.used(in_order([arm.stage]), study.saved_networks)
     manifest = Manifest(
         locum=__version__,
         task=study.task,
         arm=arm.name,
-        networks=study.settings.folds,
+        networks=study.saved_networks,
         description=study.experiment.describe_model(arm, decision),
         seen=SeenScans.of(
             each.digest for cases in seen.values() for case in cases for each in case.signatures.values()
@@ -112,7 +112,7 @@ def _pictures(study: Study, manifest: Manifest, trained: Trained, arm: Arm, scor
     for rank, why in experiment.gallery(len(cases), is_saved=is_saved).items():
         index = worst_first[rank]
         case, split, network = cases[index], Split(0, int(scored.folds[0][index])), None
-        if is_saved:
+        if is_saved and split.fold < manifest.networks:
             file = network_file(study.settings.out / "model", split.fold)
             network = load_network(find_task(study.task), manifest.description, file, str(study.fabric.device))
         tested = Tested(case, trained.outputs[arm, 0][case], fold_decision(study, arm, trained, split), network)

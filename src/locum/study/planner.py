@@ -118,7 +118,7 @@ def _scoring_kind(arm: Arm) -> tuple[str, str]:
 
 
 def _scoring_seconds(study: Study, networks: dict[str, nn.Module]) -> float:
-    if study.settings.folds == 1:
+    if not study.splits.tests:
         return REPORT_SECONDS
     experiment, scorer = study.experiment, study.experiment.scorer
     per_case = {}

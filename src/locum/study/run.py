@@ -68,12 +68,15 @@ def run_study(task: str, settings: StudySettings, progress: Progress, started: f
         trained = train_arms(study, plan, networks, progress)
 
         progress.begin("Writing the model and the report", 2)
-        outcomes = {arm: cross_fit(study, arm, trained) for arm in study.arms if settings.folds > 1}
+        outcomes = {arm: cross_fit(study, arm, trained) for arm in study.arms if study.splits.tests}
         folder.write_out_of_fold(study, outcomes)
         comparisons = compare_arms(study, outcomes)
         arm, reason = choose_model(study, comparisons)
         findings = describe_study(study, plan, trained, outcomes, comparisons)
-        findings |= {"notice": note, "model": {"arm": arm.name, "networks": settings.folds, "reason": reason}}
+        findings |= {
+            "notice": f"{note} {study.experiment.notice}".strip(),
+            "model": {"arm": arm.name, "networks": study.saved_networks, "reason": reason},
+        }
         manifest = folder.write_model(study, arm, networks[arm], final_decision(study, arm, trained), findings)
         write_json(settings.out / "metrics.json", findings)
         write_report(settings.out)

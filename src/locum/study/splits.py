@@ -23,7 +23,8 @@ class Split:
 class Splits:
     cohorts: Cohorts
     patients: Patients
-    folds: int
+    folds: int  # 1 with a test set.
+    tests: bool  # Whether anyone is tested.
     fold_of: list[dict[int, int]]  # For each repeat, the fold of each patient who is scored.
 
     @classmethod
@@ -34,11 +35,12 @@ class Splits:
         patients = link_patients(everyone, ids_span_tables=not settings.separate_patients)
         names = {arm.cohort for arm in experiment.arms.values() if not arm.variant_of}
         scored = {name: cases for name, cases in cohorts.items() if name in names}
+        folds = 1 if experiment.has_test_set else settings.folds
         fold_of = [
-            assign_folds(scored.values(), patients, settings.folds, np.random.default_rng([settings.seed, repeat]))
+            assign_folds(scored.values(), patients, folds, np.random.default_rng([settings.seed, repeat]))
             for repeat in range(settings.repeats)
         ]
-        splits = cls(cohorts, patients, settings.folds, fold_of)
+        splits = cls(cohorts, patients, folds, folds > 1 or experiment.has_test_set, fold_of)
         splits._require_enough(scored, experiment.scorer)
         return splits
 
@@ -50,7 +52,7 @@ class Splits:
         return self.fold_of[repeat].get(self.patients.of[case])
 
     def is_tested(self, case: Case, split: Split) -> bool:
-        return self.folds > 1 and self.fold(case, split.repeat) == split.fold
+        return self.tests and self.fold(case, split.repeat) == split.fold
 
     def test(self, cohort: str, split: Split) -> list[Case]:
         return [case for case in self.cohorts[cohort] if self.is_tested(case, split)]
@@ -61,11 +63,11 @@ class Splits:
 
         return {name: list(filter(is_allowed, self.cohorts[name])) for name in stage.cohorts}
 
-    def used(self, stages: Iterable[Stage]) -> Cohorts:
-        """The cases that these stages train on in any fold."""
+    def used(self, stages: Iterable[Stage], folds: int | None = None) -> Cohorts:
+        """The cases that these stages train on in any fold, or in the first so many."""
         used: dict[str, dict[Case, None]] = {}
         for stage in stages:
-            for split in self.all[: self.folds]:
+            for split in self.all[: folds or self.folds]:
                 for name, cases in self.training(stage, split).items():
                     used.setdefault(name, {}).update(dict.fromkeys(cases))
         return {name: list(used[name]) for name in self.cohorts if used.get(name)}
@@ -74,8 +76,8 @@ class Splits:
         for stage in stages:
             if not all(self.training(stage, split)[stage.cohorts[0]] for split in self.all):
                 raise InputError(
-                    f"No case is left for the stage '{stage.name}': each is too small, or is of a labelled patient (by"
-                    " id or by image). Give other patients' scans or, if equal ids are a coincidence,"
+                    f"No case is left for the stage '{stage.name}': each is too small, or is of a patient who is tested"
+                    " (by id or by image). Give other patients' scans or, if equal ids are a coincidence,"
                     " --separate-patients."
                 )
 

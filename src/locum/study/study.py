@@ -39,6 +39,10 @@ class Study:
     def stages(self) -> list[Stage]:
         return in_order(arm.stage for arm in self.arms)
 
+    @property
+    def saved_networks(self) -> int:
+        return self.splits.folds if self.experiment.ensembles else 1
+
     def times_trained(self, stage: Stage) -> int:
         return 1 if stage.once else len(self.splits.all)
 

@@ -9,6 +9,7 @@ TASKS = {
     "classify": "locum.tasks.classify",
     "segment": "locum.tasks.segment",
     "anomaly": "locum.tasks.anomaly",
+    "match": "locum.tasks.match",
 }
 
 

@@ -47,7 +47,7 @@ class Tested:
     case: Case
     output: Any
     decision: Json
-    network: Network | None  # Only the saved arm's networks are kept.
+    network: Network | None  # Only the saved model's networks are kept.
 
 
 class Scorer(ABC):
@@ -95,6 +95,9 @@ class Experiment(ABC):
 
     title: str
     helper = "teacher"  # What the student has and the baseline lacks.
+    has_test_set = False  # If so, the scored cohort is tested whole, in place of folds.
+    ensembles = True  # Whether the folds' networks can be averaged. If not, the first fold's is saved.
+    notice = ""  # What a reader must know before any figure.
     picture_notes: str
     cohorts: Cohorts
     left_out: list[LeftOut]

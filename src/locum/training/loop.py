@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from locum.errors import InputError
 
 Batch = Mapping[str, Tensor]
+Loss = Callable[[nn.Module, Batch, float], Tensor]  # Of the network, a batch and the share of the stage done.
 WARM_UP = 0.1
 VALIDATIONS = 10
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -24,7 +25,7 @@ class Update:
     """One network learning from one loss, with AdamW (Adam, at no weight decay)."""
 
     network: nn.Module
-    loss: Callable[[nn.Module, Batch, float], Tensor]  # Of the network, a batch and the share of the stage done.
+    loss: Loss
     learning_rate: float
     weight_decay: float
     anneal: bool  # Warm up and follow a cosine down, or keep the rate constant.

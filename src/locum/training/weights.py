@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from locum.errors import InputError
@@ -100,4 +100,5 @@ def _evenly(channels: int) -> Tensor:
 
 def save_weights(network: nn.Module, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}, path)
+    # safetensors' own writer would make the file unreadable to colleagues.
+    path.write_bytes(save({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}))

@@ -1,0 +1,152 @@
+"""Binds the match task to one study's settings and data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from torch import nn
+
+from locum.cohort.cache import Cache
+from locum.cohort.patients import Case
+from locum.errors import InputError, Problems, located
+from locum.progress import Progress
+from locum.tasks.arms import Arm, Stage
+from locum.tasks.contract import Cohorts, Experiment, Json, Network, Tested
+from locum.tasks.match import pictures
+from locum.tasks.match.architecture import build_network
+from locum.tasks.match.arms import define_arms
+from locum.tasks.match.crops import Crops
+from locum.tasks.match.data import LABELLED, PAIRS, SYNTHETIC, UNLABELLED, read_data
+from locum.tasks.match.description import Architecture, Description
+from locum.tasks.match.features import finder
+from locum.tasks.match.lessons import keypoint_lesson, pretraining_lesson
+from locum.tasks.match.methods import describe_methods
+from locum.tasks.match.pairs import PHOTOGRAPHS, Pair, read_pair
+from locum.tasks.match.predictor import TITLE, assess_pair
+from locum.tasks.match.preparation import Retina, read_photographs, resized
+from locum.tasks.match.presets import PRESETS, ROOTSIFT_RATIO
+from locum.tasks.match.settings import MatchSettings
+from locum.tasks.match.synthetic import KINDS, second_visit
+from locum.tasks.match.transform import Transform
+from locum.tasks.settings import flag
+from locum.training.loop import Lesson, seed_from
+from locum.training.weights import Weights, is_file, load_pretrained, read_weights
+
+if TYPE_CHECKING:
+    from locum.networks.swin import Pretrainer, SwinRetina
+
+PICTURE_SIDE = 640
+
+
+class MatchExperiment(Experiment):
+    title, ensembles = TITLE, False
+    picture_notes = "The squares alternate between the two photographs. Where the fit is right, vessels run unbroken."
+
+    def __init__(self, settings: MatchSettings, problems: Problems, progress: Progress) -> None:
+        preset = PRESETS[settings.preset]
+        method = preset.method.model_copy(update={"side": settings.side or preset.method.side})
+        self._settings, self._method = settings, method
+        self._preset = replace(preset, method=method, crop=settings.crop or preset.crop)
+        self._data = data = read_data(settings, method.side, problems, progress)
+        self.cohorts, self.left_out, self.notes, self.scorer = data.cohorts, data.left_out, data.notes, data.scorer
+        self.arms = define_arms(self._preset, data)
+        self.has_test_set = data.scored == PAIRS
+        self.notice = "" if self.has_test_set or settings.folds == 1 else SYNTHETIC
+        self._weights: dict[str, Weights] = {}
+
+    def _architecture(self, stage: Stage) -> Architecture:
+        settings, preset = self._settings, self._preset
+        is_transformer = stage.stream == "student"
+        return Architecture(
+            network={"student": "transformer", "teacher": "cnn"}.get(stage.stream, "rootsift"),
+            light=preset.light,
+            width=settings.width if is_transformer else settings.teacher_width or preset.teacher_width,
+            kernels=settings.kernels if stage.kind == "teacher" else [],
+            dropout=settings.dropout if is_transformer and stage.kind != "no_dropout" else 0,
+            descriptor=preset.descriptor,
+        )
+
+    def _description(self, stage: Stage) -> Description:
+        ratio = ROOTSIFT_RATIO if stage.kind == "rootsift" else self._method.ratio
+        return Description(
+            architecture=self._architecture(stage), method=self._method.model_copy(update={"ratio": ratio})
+        )
+
+    def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
+        self._images, problems = cache, Problems()
+        for stage in (stage for stage in stages if stage.epochs and stage.kind != "plain_cnn"):
+            option = "teacher_weights" if stage.stream == "teacher" else "weights"
+            if (source := getattr(self._settings, option) or "none").lower() != "none":
+                with problems.gathering(), located(flag(option)):
+                    if not is_file(source):
+                        raise InputError("name the network-0.safetensors of a match model, or 'none'.")
+                    self._weights[stage.name] = read_weights(Path(source))
+                    self._network(stage)
+
+        def prepared(case: Case) -> np.ndarray:
+            return Retina.of(self._photograph(case), self._method.side).enhanced(self._method.enhancement)
+
+        cases = [*self.cohorts[LABELLED], *self.cohorts[UNLABELLED]]
+        problems.add(*cache.fill("Preparing photographs", cases, prepared, progress))
+        problems.raise_any()
+
+    def _photograph(self, case: Case) -> np.ndarray:
+        [scan] = read_photographs(case.row, self._settings.inputs).values()
+        return scan.array
+
+    def _network(self, stage: Stage) -> nn.Module:
+        network = build_network(self._architecture(stage))
+        if stage.name in self._weights:
+            load_pretrained(network, self._weights[stage.name])
+        return network
+
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+        network, preset = self._network(stage), self._preset
+        if not stage.epochs:
+            return Lesson.none_for(network)
+        cases = [*training[LABELLED], *training[UNLABELLED]]
+        crops = Crops(self._images, cases, self._data.keypoints, preset.crop, preset.views)
+        rate = self._settings.learning_rate or preset.learning_rates[stage.stream]
+        if stage.kind == "pretrain":
+            from locum.networks import swin
+
+            return pretraining_lesson(swin.Pretrainer(cast("SwinRetina", network)), crops, preset, rate)
+        if stage.start:
+            encoder = cast("Pretrainer", trained[stage.start]).network.unetr.swinViT
+            cast("SwinRetina", network).unetr.swinViT.load_state_dict(encoder.state_dict())
+        return keypoint_lesson(network, trained[stage.teacher] if stage.teacher else None, crops, preset, rate)
+
+    def _pair(self, case: Case) -> Pair:
+        if self.has_test_set:
+            return read_pair(case.row)
+        random = np.random.default_rng(seed_from(self._settings.seed, case.row.case))
+        return second_visit(self._photograph(case), KINDS[case.stratum or 0], random)
+
+    def outputs(self, arm: Arm, network: Network, cases: Sequence[Case]) -> Sequence[Any]:
+        described = self._description(arm.stage)
+        find = finder(network, described)
+        return [assess_pair(self._pair(case), find, described) for case in cases]
+
+    def gallery(self, count: int, *, is_saved: bool) -> Mapping[int, str]:
+        return {count // 2: "Median", 0: "Worst"}
+
+    def illustrate(self, arm: Arm, tested: Tested) -> np.ndarray:
+        scans, transform = self._pair(tested.case).scans, tested.output.registration.transform
+        (fixed, to_fixed), (moving, to_moving) = (
+            resized(pictures.for_show(scans[name].array), PICTURE_SIDE / max(scans[name].shape)) for name in PHOTOGRAPHS
+        )
+        as_given = Transform.projective(np.eye(3), np.zeros(2))
+        onto = transform.between(np.linalg.inv(to_moving), to_fixed) if transform else as_given
+        return pictures.checkerboard(fixed, pictures.warped(moving, onto, fixed.shape)) / 255
+
+    def describe_model(self, arm: Arm, decision: Json) -> Json:
+        return self._description(arm.stage).model_dump(mode="json")
+
+    def choices(self, stages: Sequence[Stage]) -> Json:
+        preset = asdict(self._preset) | {"method": self._method.model_dump()}
+        return {"preset": preset} | {stage.name: self._architecture(stage).model_dump() for stage in stages}
+
+    def methods(self, stages: Sequence[Stage]) -> str:
+        return describe_methods(self._settings, self._preset, stages)
