@@ -15,7 +15,7 @@ from locum.cohort.table import read_table
 from locum.errors import Problems
 
 CC_BY = ("hrf_", "chase_")
-STEPS = 4000
+STEPS = 3000
 SHIPPED = Path(locum.__file__).parent / "model" / "retina"
 
 

@@ -14,11 +14,10 @@ from scipy import ndimage
 from sklearn.metrics import average_precision_score
 
 import locum
-from locum.cohort.cache import Cache
 from locum.model.saved import Model
 from locum.progress import Progress
 from locum.report.pages import write_report
-from locum.study.run import open_study
+from locum.study.run import open_study, prepare_study
 from locum.tasks.anomaly.phantoms import VOXEL_MM, write_cases
 from locum.tasks.anomaly.settings import AnomalySettings
 
@@ -55,7 +54,7 @@ def opened(folder, rows, **settings):
     folder.mkdir(exist_ok=True)
     given = {"table": write_rows(folder / "cases.csv", rows), "out": folder / "run", "mask": "mask", "register": False}
     study = open_study("anomaly", AnomalySettings.gather(QUICK | given | settings), Progress())
-    study.experiment.prepare(study.stages, Cache(folder / "cache"), Progress())
+    prepare_study(study, 0, Progress())
     return study
 
 

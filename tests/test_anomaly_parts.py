@@ -22,7 +22,7 @@ from locum.tasks.anomaly.postprocessing import score_of
 from locum.tasks.anomaly.sampling import dropout_factors, synthesise
 from locum.tasks.anomaly.trials import THRESHOLDS, Trials, choose_threshold
 from locum.training.hardware import make_fabric
-from locum.training.loop import Lesson, Update, take_steps
+from locum.training.loop import Lesson, Training, Update
 from locum.training.losses import adversarial_loss, laplace_scale_loss
 
 SHAPE = (4, 40, 40)
@@ -180,7 +180,7 @@ def test_the_weights_with_the_least_validation_error_are_kept():
     nn.init.zeros_(network.weight)
     rising = Update(network, lambda each, batch, done: -each(torch.ones(1)).sum(), 0.1, 0, anneal=False)
     lesson = Lesson(lambda random: {}, dict, [rising], network, lambda device: abs(network.weight.item() - 0.6))
-    assert min(take_steps(lesson, 20, 0, make_fabric("cpu", "fp32"))) == pytest.approx(-1.9, abs=1e-4)
+    assert min(Training(lesson, 20, 0, make_fabric("cpu", "fp32"))) == pytest.approx(-1.9, abs=1e-4)
     assert network.weight.item() == pytest.approx(0.6, abs=1e-4)
 
 

@@ -10,7 +10,7 @@ from locum.tasks.classify.settings import ClassifySettings
 
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
-    monkeypatch.setattr("locum.study.study.take_steps", lambda *arguments: pytest.fail("training began"))
+    monkeypatch.setattr("locum.study.study.Training", lambda *arguments: pytest.fail("training began"))
 
     def refused(**settings):
         with pytest.raises(locum.InputError) as caught:

@@ -1,6 +1,7 @@
 """The command line, as a user runs it."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,15 @@ import pytest
 from helpers import cli, read_rows, write_rows
 
 from locum.cli import console
+
+IN_TWO_FOLDS = """
+from locum.cli.app import main
+from locum.study import demo
+
+run = demo.run_study
+demo.run_study = lambda task, settings, *rest: run(task, settings.model_copy(update={"folds": 2}), *rest)
+main()
+"""
 
 
 def test_help_imports_nothing_heavy():
@@ -29,7 +39,9 @@ def test_help_imports_nothing_heavy():
     ],
 )
 def test_the_demo_runs_offline_and_its_next_command_works(tmp_path, task, metric, least, new):
-    demo = cli("demo", *task, cwd=tmp_path, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "no-models"))
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "no-models")}
+    command = [sys.executable, "-c", IN_TWO_FOLDS, "demo", *task]
+    demo = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=offline)
     assert demo.returncode == 0, demo.stderr
     assert "synthetic" in demo.stdout
     assert "\x1b" not in demo.stderr

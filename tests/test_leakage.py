@@ -30,13 +30,10 @@ def reads(monkeypatch):
 
     def spied_begin(self, stage, split, steps, trained):
         reader.append((stage.name, split.repeat, None if stage.once else split.fold))
-        network, losses = begin(self, stage, split, steps, trained)
-
-        def watched():
-            yield from losses
-            reader.pop()
-
-        return network, watched()
+        training = begin(self, stage, split, steps, trained)
+        list(training)
+        reader.pop()
+        return training
 
     def spied_fetch(self, case):
         if reader:

@@ -22,9 +22,9 @@ from locum.model.saved import Model
 from locum.progress import Progress
 from locum.report.pages import write_report
 from locum.study.comparisons import compare_arms, lead_recovered, reach_verdict
-from locum.study.crossvalidation import train_arms
+from locum.study.crossvalidation import collect, train_arms
 from locum.study.planner import make_plan
-from locum.study.run import open_study
+from locum.study.run import open_study, prepare_study
 from locum.tasks.segment.phantoms import write_cases
 from locum.tasks.segment.settings import SegmentSettings
 from locum.tasks.segment.standins import STAND_IN_CHANCE
@@ -254,11 +254,9 @@ def test_no_stage_reads_a_test_patients_scan_or_a_hidden_mask(heads, tmp_path, m
     opened = open_study(
         "segment", SegmentSettings.gather(QUICK | given | {"keep_masks": 0.6, "out": tmp_path / "run"}), Progress()
     )
-    opened.experiment.prepare(opened.stages, Cache(tmp_path / "cache"), Progress())
+    prepare_study(opened, 0, Progress())
     read, load = [], Cache.__getitem__
-    monkeypatch.setattr(
-        Cache, "__getitem__", lambda cache, case: read.append((cache._folder.name, case)) or load(cache, case)
-    )
+    monkeypatch.setattr(Cache, "__getitem__", lambda cache, case: read.append((cache.name, case)) or load(cache, case))
     kept = {*opened.experiment.cohorts["labelled"]}
     for split in opened.splits.all:
         tested = {case.row.patient for case in opened.splits.test("with a mask", split)}
@@ -266,8 +264,8 @@ def test_no_stage_reads_a_test_patients_scan_or_a_hidden_mask(heads, tmp_path, m
         networks = {}
         for stage in opened.stages:
             read.clear()
-            networks[stage], steps = opened.begin(stage, split, 3, networks)
-            list(steps)
+            list(training := opened.begin(stage, split, 3, networks))
+            networks[stage] = training.lesson.result
             assert read and not tested & {case.row.patient for _, case in read}
             assert {case for part, case in read if part in ("masks", "references")} <= kept
 
@@ -281,8 +279,9 @@ def test_the_baseline_is_the_student_without_its_teacher(heads, tmp_path, monkey
         "out": tmp_path / "run",
     }
     opened = open_study("segment", SegmentSettings.gather(QUICK | given | {"precision": "fp32"}), Progress())
-    opened.experiment.prepare(opened.stages, Cache(tmp_path / "cache"), Progress())
-    losses = train_arms(opened, make_plan(opened, 0, Progress()), {}, Progress()).losses
+    prepare_study(opened, 0, Progress())
+    train_arms(opened, make_plan(opened, 0, Progress()), Progress())
+    losses = {stage: [each.losses for each in records] for stage, records in collect(opened)[0].records.items()}
     student, baseline = (np.array(losses[opened.experiment.arms[name].stage]) for name in ("student", "baseline"))
     assert student == pytest.approx(baseline, abs=1e-4)
 
@@ -299,9 +298,9 @@ def test_only_a_sequence_that_shows_the_lesion_alike_stands_in(heads, tmp_path):
     }
     given |= {"inputs": "flair", "teacher_inputs": "flair,opposite,twin"}
     opened = open_study("segment", SegmentSettings.gather(QUICK | given), Progress())
-    opened.experiment.prepare(opened.stages, Cache(tmp_path / "cache"), Progress())
+    prepare_study(opened, 0, Progress())
     stage, split = opened.experiment.arms["student"].stage, opened.splits.all[0]
-    teacher = {stage.teacher: opened.begin(stage.teacher, split, 1, {})[0]}
+    teacher = {stage.teacher: opened.begin(stage.teacher, split, 1, {}).lesson.result}
     lesson = opened.experiment.lesson(stage, opened.splits.training(stage, split), teacher)
     shown = np.concatenate([lesson.draw(np.random.default_rng(seed))["shown"][:, 0] for seed in range(20)])
     assert np.bincount(shown) / len(shown) == pytest.approx([1 - STAND_IN_CHANCE, 0, STAND_IN_CHANCE], abs=0.08)

@@ -36,7 +36,7 @@ from locum.tasks.segment.phantoms import head
 from locum.tasks.segment.postprocessing import Guess, best_decision, harmless_decision
 from locum.tasks.segment.presets import transferred_layers
 from locum.tasks.segment.settings import SegmentSettings
-from locum.tasks.segment.windows import probabilities
+from locum.tasks.segment.windows import as_parts, probabilities
 from locum.training.augmentation import fade_lesions, move_patches
 from locum.training.hardware import has_fast_bf16
 from locum.training.losses import dice_and_entropy, layer_transfer
@@ -157,13 +157,13 @@ def test_windows_put_every_voxel_back_in_its_place(shape, volumetric):
         middle = windows if volumetric else windows[:, :, 1:2]
         return [np.concatenate([1 - middle, middle], axis=1)]
 
-    assert np.abs(probabilities([network, network], scans, plan)[1] - scans[0]).max() < 1e-5
+    assert np.abs(probabilities([network, network], scans, plan)[0] / 255 - scans[0]).max() < 0.002
 
 
 def test_post_processing_is_chosen_by_what_the_masks_are_like():
     chance = np.zeros((1, 20, 20), np.float32)
     chance[0, :8, :8], chance[0, 12:16, 12:17], chance[0, 19, :3] = 0.99, 0.99, 0.6
-    guess, both = Guess.of(np.stack([1 - chance, chance])), (chance > 0.9).astype(np.uint8)
+    guess, both = Guess.of(as_parts(chance[None])), (chance > 0.9).astype(np.uint8)
     one = both * (np.arange(20) < 10).astype(np.uint8)
     for reference, rule in ((one, "largest"), (both, "large")):
         decision = best_decision([guess.trials(reference, 1)])
@@ -176,7 +176,7 @@ def test_a_rule_that_would_empty_a_faint_case_is_not_chosen_for_a_small_gain():
     def trials(lesion, false):
         chance = np.zeros((1, 20, 40), np.float32)
         chance[0, :10, :10], chance[0, :10, 30 : 30 + false] = lesion, 0.6
-        return Guess.of(np.stack([1 - chance, chance])).trials(((chance > 0) & (np.arange(40) < 20)).astype("u1"), 1)
+        return Guess.of(as_parts(chance[None])).trials(((chance > 0) & (np.arange(40) < 20)).astype("u1"), 1)
 
     def only_at_half(each):
         return np.repeat(each[:1], len(each), axis=0)[:, [0, 0, 0, 3]]
@@ -289,7 +289,7 @@ def test_blank_slices_do_not_pull_the_registration():
 def test_a_relative_cut_finds_a_faint_lesion_whole_and_nothing_in_an_empty_scan():
     lesion = np.zeros((9, 48, 48), np.uint8)
     lesion[2:7, 10:34, 10:34] = 1
-    faint, sure, empty = (Guess.of(np.stack([1 - peak * lesion, peak * lesion])) for peak in (0.3, 0.95, 0.04))
+    faint, sure, empty = (Guess.of(as_parts(peak * lesion[None])) for peak in (0.3, 0.95, 0.04))
     decision = Decision(threshold=40, relative=True, rules=["all"])
     assert (faint.mask(decision) == sure.mask(decision)).all()
     assert (faint.mask(decision) != lesion).sum() < 0.05 * lesion.sum()

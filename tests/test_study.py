@@ -24,7 +24,7 @@ def plan_of(run):
 
 def test_the_run_folder_holds_its_files_and_no_cache(run):
     names = {path.name for path in run.folder.iterdir()}
-    assert names == {"plan.json", "metrics.json", "out_of_fold.csv", "report.html", "cases.html", "model"}
+    assert names == {"plan.json", "metrics.json", "out_of_fold.csv", "report.html", "cases.html", "model", "stages"}
     assert json.loads((run.folder / "metrics.json").read_text()) == json.loads(json.dumps(run.metrics))
 
 
@@ -78,16 +78,17 @@ def test_a_seeded_arm_repeats_exactly_whatever_else_is_trained(taught, tmp_path)
 
 
 def test_baseline_student_and_control_differ_only_in_their_loss(taught, tmp_path, monkeypatch):
-    seen, real = [], study.take_steps
+    seen, real = [], study.Training
 
     def spy(lesson, steps, seed, fabric):
         start, batches = lesson.result.head.weight.detach().clone(), []
         monkeypatch.setattr(lessons, "jitter", lambda scans, **how: batches.append(jitter(scans, **how)) or batches[-1])
-        yield from real(lesson, steps, seed, fabric)
+        list(training := real(lesson, steps, seed, fabric))
         seen.append((start, torch.cat(batches), lesson.result.head.weight.detach().clone()))
+        return training
 
     jitter = lessons.jitter
-    monkeypatch.setattr(study, "take_steps", spy)
+    monkeypatch.setattr(study, "Training", spy)
     locum.train("classify", **taught | {"folds": 1}, out=tmp_path / "run")
     _, _, baseline, student, control = seen
     for other in (baseline, control):
@@ -205,8 +206,8 @@ def test_a_budget_is_spent_in_the_presets_proportions_or_refused(taught, tmp_pat
         raise KeyboardInterrupt
 
     monkeypatch.setattr(planner, "monotonic", lambda: 4.0)
-    monkeypatch.setattr(planner, "_measure", lambda study, progress: (dict.fromkeys(study.stages, 0.1), 6.0))
-    monkeypatch.setattr("locum.study.run.make_plan", stop_after_planning)
+    monkeypatch.setattr(planner, "_measure", lambda study, progress: ({each.kind: 0.1 for each in study.stages}, 6.0))
+    monkeypatch.setattr("locum.study.plans.make_plan", stop_after_planning)
     with pytest.raises(KeyboardInterrupt):
         locum.train("classify", **taught | {"steps": None, "minutes": 10}, out=tmp_path / "run")
     [steps] = plans

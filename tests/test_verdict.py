@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 from helpers import QUICK
 
-from locum.cohort.cache import Cache
 from locum.evidence.classification import auc
 from locum.evidence.estimates import Outcomes, compare
 from locum.evidence.verdict import judge
 from locum.progress import Progress
 from locum.study.comparisons import choose_model
-from locum.study.crossvalidation import cross_fit, train_arms
+from locum.study.crossvalidation import collect, cross_fit, train_arms
 from locum.study.planner import make_plan
-from locum.study.run import open_study
+from locum.study.run import open_study, prepare_study
 from locum.tasks.classify.settings import ClassifySettings
 
 TRUTH = np.arange(88) < 19
@@ -61,13 +60,17 @@ def test_nothing_is_credited_to_the_teacher_without_a_control():
 
 
 def test_arms_that_differ_only_in_seed_are_told_apart_at_most_one_time_in_twenty(phantoms, tmp_path):
-    given = QUICK | {"table": phantoms / "mri.csv", "out": tmp_path, "folds": 5, "steps": 15}
+    given = QUICK | {"table": phantoms / "mri.csv", "out": tmp_path / "run", "folds": 5, "steps": 15}
     study = open_study("classify", ClassifySettings.gather(given), Progress())
-    study.experiment.prepare(study.stages, Cache(tmp_path), Progress())
+    prepare_study(study, 0, Progress())
     arms = []
     for seed in range(12):
-        reseeded = replace(study, settings=study.settings.model_copy(update={"seed": seed}))
-        trained = train_arms(reseeded, make_plan(reseeded, 0, Progress()), {}, Progress())
+        reseeded = replace(
+            study, settings=study.settings.model_copy(update={"seed": seed, "out": tmp_path / str(seed)})
+        )
+        reseeded.work.mkdir(parents=True)
+        train_arms(reseeded, make_plan(reseeded, 0, Progress()), Progress())
+        trained, _ = collect(reseeded)
         arms.append(cross_fit(reseeded, study.arms[0], trained))
     differences = [compare(*pair, study.experiment.scorer.metrics, 5)["auc"] for pair in combinations(arms, 2)]
     assert np.std([each["value"] for each in differences]) > 0.01

@@ -16,6 +16,10 @@ class InputError(Exception):
         return "\n".join(self.problems)
 
 
+class StorageError(InputError):
+    """A fault of the disk and not of one case, so there is no use in going on to the next."""
+
+
 class InputWarning(UserWarning):
     """A file was read, but something about it had to be decided."""
 
@@ -33,6 +37,8 @@ class Problems:
     def gathering(self) -> Iterator[None]:
         try:
             yield
+        except StorageError:
+            raise
         except InputError as error:
             self.add(*error.problems)
 
@@ -47,7 +53,7 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(*(f"{place}: {problem}" for problem in error.problems)) from error
+        raise type(error)(*(f"{place}: {problem}" for problem in error.problems)) from error
 
 
 def listed(names: Iterable[str], most: int = 20) -> str:

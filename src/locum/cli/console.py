@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import rich.console
 import rich.progress
 
+from locum.interruption import Stopped, stopping_at_once
 from locum.progress import Progress, duration
 
 if TYPE_CHECKING:
@@ -62,6 +63,18 @@ class Bar(Lines):
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
+    """Ctrl-C or SIGTERM meanwhile ends the command with a line and the signal's exit status."""
+    try:
+        with stopping_at_once(), _progress() as progress:
+            yield progress
+    except Stopped as stopped:
+        can_resume = sys.argv[1] in ("train", "predict", "register")
+        print("Stopped." + " The same command goes on from here." * can_resume, file=sys.stderr)
+        sys.exit(stopped.exit_status)
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield Lines()
         return

@@ -1,5 +1,6 @@
 """`locum train TASK`: a command for each task, with an option for each of its settings."""
 
+import shlex
 from collections.abc import Callable
 from inspect import Parameter, Signature
 from pathlib import Path
@@ -29,7 +30,10 @@ def _command(task: str) -> Callable[..., None]:
             from locum.study.run import run_study
 
             run = run_study(task, settings, progress, started)
-        print_run(run, Path("new-cases.csv"), Path("predictions"))
+        if run.metrics and task == "pretrain":
+            print(f"Report: {run.report}\nNext:   give a study --init {shlex.quote(str(run.model))}")
+        elif run.metrics:
+            print_run(run, Path("new-cases.csv"), Path("predictions"))
 
     config = typer.Option(None, metavar="FILE", help="Settings from a TOML file.", rich_help_panel="Study")
     parameters = [_parameter(field.alias or name, field) for name, field in settings_class.model_fields.items()]

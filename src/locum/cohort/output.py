@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from locum.errors import InputError
+from locum.files import replacing, write_bytes
 
 
 def require_unused(folder: Path) -> None:
@@ -33,14 +34,14 @@ def file_stem(case: str) -> str:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(map(_inert, columns))
         writer.writerows([_inert(row.get(column, "")) for column in columns] for row in rows)
 
 
 def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
+    write_bytes(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False).encode(), b"\n")
 
 
 def read_versioned(path: Path, newest: int, hint: str) -> dict[str, Any]:

@@ -28,6 +28,16 @@ class Grid:
         return cls(scan.affine, scan.shape)
 
 
+def pack_grids(prepared: Grid, own: Grid, in_mm: bool) -> np.ndarray:
+    """As one array, for the cache."""
+    return np.array([[*grid.affine.ravel(), *grid.shape, in_mm] for grid in (prepared, own)])
+
+
+def unpack_grids(packed: np.ndarray) -> tuple[Grid, Grid, bool]:
+    prepared, own = (Grid(row[:16].reshape(4, 4), tuple(map(int, row[16:19]))) for row in np.array(packed))
+    return prepared, own, bool(packed[0, -1])
+
+
 class Input(BaseModel):
     column: str
     channels: int

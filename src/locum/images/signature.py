@@ -20,6 +20,7 @@ class Signature:
     digest: str  # Equal for equal pixels, whatever the file's name, format, number type or axis order.
     sketch: np.ndarray  # A unit vector of coarse detail, nearly equal after rescaling or compressing again.
     traits: Traits
+    content: str  # Equal only if the pixels lie in the same places too.
 
 
 def signatures(scans: Mapping[str, Scan]) -> dict[str, Signature]:
@@ -39,4 +40,14 @@ def signature(scan: Scan) -> Signature:
     flattened = grey.mean(axis=int(np.argmin(grey.shape)) if scan.kind == "volume" else 0)
     small = cv2.resize(flattened, (SKETCH_SIDE, SKETCH_SIDE), interpolation=cv2.INTER_AREA)
     detail = (small - ndimage.gaussian_filter(small, 1)).ravel()  # Every head has the same outline; detail differs.
-    return Signature(digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12), traits_of(scan))
+    return Signature(
+        digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12), traits_of(scan), content_digest(scan)
+    )
+
+
+def content_digest(scan: Scan) -> str:
+    facts = (scan.kind, scan.array.shape, scan.array.dtype.str, scan.affine.tolist(), scan.in_mm, scan.modality)
+    digest = sha256(repr(facts).encode())
+    for array in (scan.array, *([] if scan.sector is None else [scan.sector])):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()

@@ -7,6 +7,7 @@ import nibabel
 import numpy as np
 from PIL import Image
 
+from locum.files import replacing, write_bytes
 from locum.images.scan import Scan
 
 GEOMETRY_FIELDS = (
@@ -20,7 +21,8 @@ def write_volume(path: Path, array: np.ndarray, affine: np.ndarray, note: str = 
     image.set_qform(affine, code="aligned")
     image.header.set_xyzt_units("mm")
     image.header["descrip"] = note
-    nibabel.save(image, path)
+    with replacing(path) as partial:
+        nibabel.save(image, partial)
 
 
 def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Path:
@@ -34,7 +36,8 @@ def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Pat
         pixels = values[0]
         if not is_real and pixels.dtype != np.uint8:
             pixels = np.stack([pixels >> 16, pixels >> 8, pixels], axis=-1).astype(np.uint8)
-        Image.fromarray(pixels).save(path, description=note)
+        with replacing(path) as partial:
+            Image.fromarray(pixels).save(partial, description=note)
     elif like.header is None:
         write_volume(path, values, like.affine, note)
     else:
@@ -42,15 +45,16 @@ def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Pat
         for name in GEOMETRY_FIELDS:
             image.header[name] = like.header[name]
         image.header["descrip"] = note
-        nibabel.save(image, path)
+        with replacing(path) as partial:
+            nibabel.save(image, partial)
     return path
 
 
 def write_picture(path: Path, pixels: np.ndarray) -> None:
     """Writes grey or RGB values from 0 to 1."""
-    Image.fromarray(np.rint(255 * pixels.clip(0, 1)).astype(np.uint8)).save(path)
+    write_photograph(path, np.rint(255 * pixels.clip(0, 1)).astype(np.uint8))
 
 
 def write_photograph(path: Path, pixels: np.ndarray) -> None:
     """Grey or RGB at its own depth, in the format that the name's ending says."""
-    path.write_bytes(cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes())
+    write_bytes(path, cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes())

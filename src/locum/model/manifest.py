@@ -2,12 +2,15 @@
 
 import hmac
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveInt, ValidationError, field_serializer
 
+from locum.cohort.output import read_versioned
+from locum.errors import InputError
 from locum.model.familiarity import Ranges
 
 MODEL_FORMAT = 1
@@ -18,13 +21,17 @@ class SeenScans(BaseModel):
     """Recognises the training scans. The salt keeps two models from being matched by their hashes."""
 
     salt: str
-    hashes: list[str]
+    hashes: set[str]
 
     @classmethod
     def of(cls, digests: Iterable[str]) -> "SeenScans":
-        seen = cls(salt=secrets.token_hex(16), hashes=[])
-        seen.hashes = sorted({seen._hash(digest) for digest in digests})
+        seen = cls(salt=secrets.token_hex(16), hashes=set())
+        seen.hashes = {seen._hash(digest) for digest in digests}
         return seen
+
+    @field_serializer("hashes")
+    def _in_order(self, hashes: set[str]) -> list[str]:
+        return sorted(hashes)
 
     def includes(self, digest: str) -> bool:
         return self._hash(digest) in self.hashes
@@ -42,6 +49,36 @@ class Manifest(BaseModel):
     description: dict[str, Any]
     seen: SeenScans
     familiar: dict[str, Ranges]  # By column.
+    seen_before: list[SeenScans] = []  # By the pre-trained models that it started from.
+
+    def has_seen(self, digest: str) -> bool:
+        return any(each.includes(digest) for each in (self.seen, *self.seen_before))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    hint = "Name a whole model folder, such as RUN/model."
+    content = read_versioned(within(folder, folder / MANIFEST), MODEL_FORMAT, hint)
+    with checking(folder):
+        manifest = Manifest.model_validate(content)
+    for number in range(manifest.networks):
+        if not within(folder, network_file(folder, number)).is_file():
+            raise InputError(f"{network_file(folder, number)} is missing. Copy the model folder again.")
+    return manifest
+
+
+def within(folder: Path, file: Path) -> Path:
+    if file.resolve().parent != folder.resolve():
+        raise InputError(f"{file} is a link out of its folder, and a model may read nothing else. Copy the file in.")
+    return file
+
+
+@contextmanager
+def checking(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{folder / MANIFEST} is damaged at {fault['loc']}: {fault['msg']}. Copy it again.") from error
 
 
 def network_file(folder: Path, number: int) -> Path:

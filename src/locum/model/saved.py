@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from os import PathLike
 from pathlib import Path
 
-from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from locum.cohort.output import create, file_stem, read_versioned, require_unused, write_csv
+from locum.cohort.output import file_stem, write_csv
 from locum.cohort.table import Row, folded, read_table, row_of_scans
-from locum.errors import InputError, Problems, listed
+from locum.errors import InputError, Problems, StorageError, listed
 from locum.images.traits import Traits, traits_of
 from locum.model.familiarity import doubts
-from locum.model.manifest import MANIFEST, MODEL_FORMAT, Manifest, network_file
+from locum.model.journal import journal_in
+from locum.model.manifest import Manifest, checking, network_file, read_manifest
 from locum.progress import Progress
 from locum.tasks import find_task
 from locum.tasks.contract import Json, Network, Predictor, Task
@@ -50,15 +51,27 @@ class Model:
         if saliency and folder is None:
             raise InputError("Saliency maps are files, so they need `out`.")
         rows = self._rows(cases)
-        if folder:
-            require_unused(folder)
-            create(folder)
         progress.begin("Predicting", len(rows))
+        if folder:
+            return self._predict_into(folder, rows, extras, progress)
         results = []
         for row in rows:
-            results.append(self._predict_row(row, folder, extras))
+            results.append(self._predict_row(row, None, extras))
             progress.advance()
-        if folder:
+        return results
+
+    def _predict_into(self, folder: Path, rows: Sequence[Row], extras: Sequence[str], progress: Progress) -> list[Json]:
+        identity = sha256(repr((self.manifest.model_dump_json(), extras)).encode()).hexdigest()
+        results = []
+        with journal_in(folder, identity, [*self.predictor.reads, *self.predictor.may_read], progress) as journal:
+            keys = [journal.key(row) for row in rows]
+            if done := sum(key in journal.finished for key in keys):
+                progress.say(f"Resuming: {done} of {len(rows)} cases are done.")
+            for row, key in zip(rows, keys, strict=True):
+                results.append(journal.finished.get(key) or self._predict_row(row, folder, extras))
+                if key not in journal.finished and results[-1]["status"] == "ok":
+                    journal.add(key, results[-1])
+                progress.advance()
             columns = [
                 "case",
                 "status",
@@ -89,6 +102,10 @@ class Model:
         try:
             stem = folder / file_stem(row.case) if folder else None
             predicted = self.predictor.predict(row, self.networks, stem, extras)
+        except StorageError:
+            raise
+        except MemoryError:
+            return result | {"status": f"{row.place()}: memory ran out. Free some, or use a larger machine."}
         except InputError as error:
             return result | {"status": " ".join(error.problems)}
         cells = {name: value.name if isinstance(value, Path) else value for name, value in predicted.cells.items()}
@@ -108,14 +125,10 @@ class Model:
 def load_model(folder: Location, device: str = "auto") -> Model:
     """Opens a model folder. It needs no network, and nothing in the folder is run as code."""
     folder = Path(__file__).with_name("retina") if str(folder) == SHIPPED_RETINA else Path(folder)
-    content = read_versioned(folder / MANIFEST, MODEL_FORMAT, "Name a whole model folder, such as RUN/model.")
-    try:
-        manifest = Manifest.model_validate(content)
-        task = find_task(manifest.task)
+    manifest = read_manifest(folder)
+    task = find_task(manifest.task)
+    with checking(folder):
         predictor = task.predictor(manifest.description)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"{folder / MANIFEST} is damaged at {fault['loc']}: {fault['msg']}. Copy it again.") from error
     files = (network_file(folder, number) for number in range(manifest.networks))
     return Model(manifest, predictor, [load_network(task, manifest.description, file, device) for file in files])
 
@@ -148,11 +161,11 @@ def load_network(task: Task, description: Json, file: Path, device: str) -> Netw
     from safetensors.torch import load_file
 
     from locum.networks.arrays import as_function
-    from locum.training.hardware import find_device
+    from locum.training.hardware import find_device, minding_memory
 
-    network = task.network(description)
     try:
+        network = task.network(description)
         network.load_state_dict(load_file(file))
-    except (OSError, SafetensorError, RuntimeError) as error:
+    except (OSError, SafetensorError, RuntimeError, AssertionError, ValueError, MemoryError) as error:
         raise InputError(f"{file} is missing, damaged or from another model. Copy the model folder again.") from error
-    return as_function(network.to(find_device(device)))
+    return minding_memory()(as_function(network.to(find_device(device))))

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from locum.cohort.output import read_versioned
 from locum.cohort.table import LeftOut, Row
 from locum.evidence.verdict import direction
+from locum.files import write_bytes
 from locum.report.charts import arm_colours, embedded_picture, forest_plot, line_chart
 from locum.tasks.contract import Json, Predictor
 
@@ -78,7 +79,7 @@ def _render(path: Path, template: str, findings: Mapping[str, Any], **more: Any)
         "embedded": embedded_picture,
         "direction": direction,
     }
-    path.write_text(environment.get_template(template).render(findings, **more) + "\n", encoding="utf-8")
+    write_bytes(path, environment.get_template(template).render(findings, **more).encode(), b"\n")
 
 
 def _markdown_text(value: Any) -> str:

@@ -3,57 +3,73 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from locum.cohort.cache import require_space
 from locum.cohort.patients import Case
 from locum.evidence.estimates import Outcomes, Results
-from locum.model.manifest import network_file
-from locum.networks.arrays import as_function
 from locum.progress import Progress
+from locum.study.outputs import read_outputs, score_arm
 from locum.study.planner import Plan
 from locum.study.splits import Split
+from locum.study.stages import Record, finish_stage, read_stage, stage_file
 from locum.study.study import Study
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Json
-from locum.training.weights import save_weights
+
+CHECKPOINT_SIZE = 5  # In networks: the weights, two moments, the best weights, and room to replace them.
 
 
 @dataclass
 class Trained:
     outputs: dict[tuple[Arm, int], dict[Case, Any]] = field(default_factory=lambda: defaultdict(dict))  # By repeat.
-    losses: dict[Stage, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
+    records: dict[Stage, list[Record]] = field(default_factory=lambda: defaultdict(list))
 
 
-def train_arms(study: Study, plan: Plan, keep: dict[Arm, Path], progress: Progress) -> Trained:
-    """`keep` names a folder for each arm that may become the model. It gets the networks of the first repeat."""
-    result = Trained()
-    networks: dict[Stage, nn.Module] = {}
-    work = sum(plan.steps[stage] * plan.step_seconds[stage] * study.times_trained(stage) for stage in study.stages)
-    progress.begin("Training", work)
-    for number, split in enumerate(study.splits.all, 1):
-        networks = {stage: network for stage, network in networks.items() if stage.once}
+def train_arms(study: Study, plan: Plan, progress: Progress) -> None:
+    """Trains and scores whatever of this job's folds is not yet in the run folder."""
+    files = {stage_file(study, stage, split): stage for split in study.own_splits for stage in study.stages}
+    left = [stage for path, stage in files.items() if not path.exists()]
+    if len(left) < len(files):
+        progress.say(f"Resuming: {len(files) - len(left)} of {len(files)} stages are finished, and are kept.")
+    if left:
+        kinds = {stage.kind: stage for stage in left}
+        sizes = {kind: _size(study.experiment.network(stage)) for kind, stage in kinds.items()}
+        needed = sum(sizes[stage.kind] for stage in left) + CHECKPOINT_SIZE * max(sizes.values())
+        require_space(study.work, needed, "The networks", "--out")
+    progress.begin("Training", sum(plan.steps[stage] * plan.step_seconds[stage] for stage in left) or 1)
+    for split in study.own_splits:
         for stage in study.stages:
-            if stage in networks:
-                continue
-            is_once = study.times_trained(stage) == 1
-            label = stage.name if is_once else f"Fold {number}/{len(study.splits.all)}: {stage.name}"
-            networks[stage], steps = study.begin(stage, split, plan.steps[stage], networks)
-            result.losses[stage].append([])
-            for loss in steps:
-                result.losses[stage][-1].append(loss)
-                progress.advance(plan.step_seconds[stage], label)
-            networks[stage].zero_grad()
+            finish_stage(study, stage, split, plan, progress)
         for arm in study.arms:
-            cases = study.splits.test(arm.cohort, split) if study.splits.tests else study.experiment.validation_cases()
-            outputs = study.experiment.outputs(arm, as_function(networks[arm.stage]), cases)
-            result.outputs[arm, split.repeat].update(zip(cases, outputs, strict=True))
-            if arm in keep and number <= study.saved_networks:
-                save_weights(networks[arm.stage], network_file(keep[arm], split.fold))
-    return result
+            score_arm(study, arm, split)
+    study.fabric.barrier()
+
+
+def _size(network: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in network.state_dict().values())
+
+
+def collect(study: Study) -> tuple[Trained, list[int]]:
+    """What all jobs have stored, and the folds that are not complete."""
+    trained, unfinished = Trained(), set()
+    for split in study.splits.all:
+        stored = (read_stage(stage_file(study, stage, split)) for stage in study.stages)
+        records = [each[1] for each in stored if each]
+        outputs = (
+            [read_outputs(study, arm, split) for arm in study.arms] if len(records) == len(study.stages) else [None]
+        )
+        if None in outputs:
+            unfinished.add(split.fold)
+            continue
+        for stage, record in zip(study.stages, records, strict=True):
+            trained.records[stage].append(record)
+        for arm, found in zip(study.arms, outputs, strict=True):
+            trained.outputs[arm, split.repeat] |= found or {}
+    return trained, sorted(unfinished)
 
 
 def cross_fit(study: Study, arm: Arm, trained: Trained) -> Outcomes:

@@ -7,6 +7,7 @@ from pathlib import Path
 from time import monotonic
 
 from locum.cohort.output import create, require_unused
+from locum.files import write_bytes
 from locum.progress import Progress
 from locum.study.run import Run, run_study
 from locum.tasks import find_task
@@ -29,7 +30,7 @@ def run_demo(name: str, folder: Path | None, progress: Progress) -> tuple[Run, P
         f"{key} = {json.dumps(Path(os.path.relpath(value, folder)).as_posix() if isinstance(value, Path) else value)}\n"
         for key, value in settings.items()
     ]
-    config.write_text("".join(lines), encoding="utf-8")
+    write_bytes(config, "".join(lines).encode())
     progress.say(f"Wrote the scans and their tables to {folder / 'data'}, and the settings to {config}.")
     gathered = task.settings.gather({"out": folder / "run"}, config)
     return run_study(name, gathered, progress, monotonic(), SYNTHETIC), new_cases

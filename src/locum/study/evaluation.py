@@ -51,9 +51,7 @@ def evaluate(
 
     assessed = _assess(loaded, rows, answers, problems, progress or Progress())
     cases = list(assessed)
-    seen = [
-        case for case in cases if any(loaded.manifest.seen.includes(each.digest) for each in case.signatures.values())
-    ]
+    seen = [case for case in cases if any(loaded.manifest.has_seen(each.digest) for each in case.signatures.values())]
     if seen and not allow_seen:
         problems.add(f"The model was trained on {len(seen)} of these cases. Remove them, or give --allow-seen.")
         problems.add(*(f"{case.row.place()}: a training scan." for case in seen))

@@ -40,7 +40,7 @@ def describe_study(
     findings = describe_scores(study.task, experiment.title, scorer, {arm.name: each for arm, each in outcomes.items()})
     if curves := {arm.name: _learning_curve(arm, trained) for arm in study.arms if arm.stage.epochs}:
         findings["charts"].append(describe_chart(LEARNING, curves))
-    main_cohort = experiment.arms["baseline"].cohort
+    main_cohort = experiment.arms.get("baseline", study.arms[0]).cohort
     on_main_cohort = {arm.name: each for arm, each in outcomes.items() if arm.cohort == main_cohort}
     notes = list(experiment.notes)
     if copies := len(study.splits.patients.copies):
@@ -63,6 +63,7 @@ def describe_study(
                 "description": arm.description,
                 "cases": len(experiment.cohorts[arm.cohort]),
                 "steps": [plan.steps[stage] for stage in _chain(arm.stage) if stage.epochs],
+                "training_seconds": round(sum(trained.records[stage][0].seconds for stage in _chain(arm.stage))),
             }
             for arm in study.arms
         },
@@ -71,7 +72,7 @@ def describe_study(
         ),
         **describe_cases({**study.splits.used(study.stages), **tested}, study.splits.patients, left_out(study), scorer),
         "notes": notes,
-        "methods": _methods(study, plan, bool(comparisons)),
+        "methods": _methods(study, plan, trained, bool(comparisons)),
     }
 
 
@@ -105,7 +106,7 @@ def _chain(stage: Stage) -> list[Stage]:
 def _learning_curve(arm: Arm, trained: Trained) -> tuple[np.ndarray, np.ndarray]:
     points, before = [], 0
     for stage in _chain(arm.stage):
-        losses = np.mean(trained.losses[stage], axis=0)
+        losses = np.mean([record.losses for record in trained.records[stage]], axis=0)
         for steps in np.array_split(np.arange(len(losses)), min(CURVE_POINTS, len(losses))):
             points.append((before + steps.mean() + 1, losses[steps].mean()))
         before += len(losses)
@@ -125,12 +126,13 @@ def _spread_over(study: Study) -> str | None:
     return "folds" if study.splits.folds > 1 else "repeats" if study.settings.repeats > 1 else None
 
 
-def _methods(study: Study, plan: Plan, has_comparisons: bool) -> str:
+def _methods(study: Study, plan: Plan, trained: Trained, has_comparisons: bool) -> str:
     steps = ", ".join(dict.fromkeys(f"{stage.stream} {count:,}" for stage, count in plan.steps.items() if count))
     sentences = [
         f"Models were trained with Locum {__version__} ({study.settings.preset} preset, seed {study.settings.seed}) on"
         f" {describe(study.fabric)}.",
         study.experiment.methods(study.stages),
+        *dict.fromkeys(note for records in trained.records.values() for each in records for note in each.notes),
     ]
     if steps:
         sentences.append(f"The number of steps was fixed before training ({steps}).")

@@ -1,54 +1,38 @@
 """Writes the files of a run folder."""
 
+import filecmp
+import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from locum import __version__
-from locum.cohort.output import write_csv, write_json
+from locum.cohort.output import create, write_csv, write_json
 from locum.cohort.patients import Case
 from locum.cohort.table import folded
+from locum.errors import InputError
 from locum.evidence.estimates import Outcomes
+from locum.files import write_bytes, writing_to
 from locum.model.familiarity import Ranges, ranges_of
-from locum.model.manifest import MANIFEST, Manifest, SeenScans, network_file
+from locum.model.manifest import MANIFEST, Manifest, SeenScans, network_file, read_manifest
 from locum.model.saved import load_network
-from locum.report.pages import RUN_FORMAT, Pictured, write_cases, write_model_card
+from locum.progress import Progress
+from locum.report.pages import Pictured, write_cases, write_model_card
 from locum.study.crossvalidation import Trained, fold_decision
 from locum.study.figures import result_rows
 from locum.study.findings import left_out, reading_notices
-from locum.study.planner import Plan
+from locum.study.initial import initial_models
 from locum.study.splits import Split
+from locum.study.stages import Networks
 from locum.study.study import Study
 from locum.tasks import find_task
 from locum.tasks.arms import Arm, in_order
 from locum.tasks.contract import Json, Tested
-from locum.training.hardware import describe
-
-LIBRARIES = ("torch", "torchvision", "timm", "lightning-fabric", "numpy", "scipy", "scikit-image")
-
-
-def write_plan(study: Study, plan: Plan) -> None:
-    splits = study.splits
-    scored = dict.fromkeys(arm.cohort for arm in study.arms)
-    content = {
-        "format": RUN_FORMAT,
-        "task": study.task,
-        "settings": study.settings.model_dump(mode="json", by_alias=True),
-        "choices": study.experiment.choices(study.stages),
-        "arms": {arm.name: [stage.name for stage in in_order([arm.stage])] for arm in study.arms},
-        "steps": {stage.name: count for stage, count in plan.steps.items()},
-        "estimated_seconds": plan.seconds,
-        "hardware": describe(study.fabric),
-        "versions": {"locum": __version__} | {name: version(name) for name in LIBRARIES},
-        "folds": [
-            {name: {case.row.case: splits.fold(case, repeat) for case in splits.cohorts[name]} for name in scored}
-            for repeat in range(study.settings.repeats)
-        ],
-    }
-    write_json(study.settings.out / "plan.json", content)
+from locum.training.weights import as_bytes
 
 
 def write_out_of_fold(study: Study, outcomes: Mapping[Arm, Outcomes]) -> None:
@@ -62,8 +46,13 @@ def write_out_of_fold(study: Study, outcomes: Mapping[Arm, Outcomes]) -> None:
     write_csv(study.settings.out / "out_of_fold.csv", rows, list(dict.fromkeys([*columns, *(rows[0] if rows else [])])))
 
 
-def write_model(study: Study, arm: Arm, networks: Path, decision: Json, findings: Json) -> Manifest:
-    seen = study.splits.used(in_order([arm.stage]), study.saved_networks)
+def write_model(study: Study, arm: Arm, decision: Json, findings: Json, progress: Progress) -> Manifest:
+    """The folder is made aside and moved into place. One that holds another model is kept, under another name."""
+    seen, model, draft = (
+        study.splits.used(in_order([arm.stage]), study.saved_networks),
+        study.settings.out / "model",
+        study.work / "model",
+    )
     manifest = Manifest(
         locum=__version__,
         task=study.task,
@@ -73,12 +62,35 @@ def write_model(study: Study, arm: Arm, networks: Path, decision: Json, findings
         seen=SeenScans.of(
             each.digest for cases in seen.values() for case in cases for each in case.signatures.values()
         ),
+        seen_before=[each for first in initial_models(study.settings) for each in (first.seen, *first.seen_before)],
         familiar=_familiar([case for name in arm.stage.cohorts for case in seen.get(name, [])]),
     )
-    write_json(networks / MANIFEST, manifest.model_dump())
-    write_model_card(networks / "README.md", findings, find_task(study.task).predictor(manifest.description))
-    networks.rename(study.settings.out / "model")
+    create(draft)
+    for fold in range(manifest.networks):
+        write_bytes(network_file(draft, fold), as_bytes(Networks(study, Split(0, fold))[arm.stage].state_dict()))
+    write_json(draft / MANIFEST, manifest.model_dump())
+    is_same = _holds_the_same(model, draft)
+    card = (model if is_same else draft) / "README.md"
+    write_model_card(card, findings, find_task(study.task).predictor(manifest.description))
+    with writing_to(model):
+        if is_same:
+            shutil.rmtree(draft)
+            return manifest
+        if model.exists():
+            aside = next(
+                path for number in count(1) if not (path := model.with_name(f"model-before-{number}")).exists()
+            )
+            progress.say(f"The earlier model is now in {model.rename(aside)}.")
+        draft.rename(model)
     return manifest
+
+
+def _holds_the_same(model: Path, draft: Path) -> bool:
+    with suppress(InputError):
+        before, now = (read_manifest(each).model_dump(exclude={"seen"}) for each in (model, draft))
+        networks = (filecmp.cmp(each, model / each.name, shallow=False) for each in draft.glob("network-*"))
+        return before == now and all(networks)
+    return False
 
 
 def _familiar(cases: Sequence[Case]) -> dict[str, Ranges]:

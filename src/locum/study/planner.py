@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from time import monotonic
 
@@ -15,6 +15,7 @@ from locum.progress import Progress
 from locum.study.study import Study
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Tested
+from locum.training.hardware import make_fabric
 
 LEAST_STEPS = 20  # Fewer hardly move a network from where it began.
 LONGEST_DEFAULT_SECONDS = 2 * 3600  # On a slow device, the default preset is shortened to this.
@@ -27,41 +28,64 @@ TIMED_CASES = 8
 
 
 @dataclass(frozen=True)
+class Scale:
+    """What timing decided. Arms that are added later get their steps from it too."""
+
+    factor: float  # Of each stage's usual steps.
+    step_seconds: dict[str, float]  # By kind of stage.
+    fixed_seconds: float
+
+
+@dataclass(frozen=True)
 class Plan:
+    scale: Scale
     steps: dict[Stage, int]
     step_seconds: dict[Stage, float]  # What a step counts for in the progress bar: 1 where nothing was timed.
-    seconds: float | None  # The estimate for all that is still to do.
+    seconds: float | None  # The estimate for all of this job.
+
+
+def scaled_plan(study: Study, scale: Scale) -> Plan:
+    steps = _steps(study, {stage: _usual_steps(study, stage) for stage in study.stages}, scale.factor)
+    if not all(stage.kind in scale.step_seconds for stage in steps):
+        return Plan(scale, steps, dict.fromkeys(steps, 1.0), None)
+    return Plan(scale, steps, {stage: scale.step_seconds[stage.kind] for stage in steps}, _seconds(study, steps, scale))
 
 
 def make_plan(study: Study, started: float, progress: Progress) -> Plan:
     """`started` is when the command began, by the monotonic clock."""
     settings = study.settings
     if settings.steps:
-        steps = {stage: settings.steps if stage.epochs else 0 for stage in study.stages}
-        return Plan(steps, dict.fromkeys(study.stages, 1.0), None)
+        return scaled_plan(study, Scale(1, {}, 0))
 
     usual = {stage: _usual_steps(study, stage) for stage in study.stages}
-    step_seconds, fixed = _measure(study, progress)
+    # Each process draws a whole batch, so several need fewer steps for as many passes.
+    scale = Scale(1 / study.fabric.world_size, *_measure(study, progress))
 
-    def seconds(steps: dict[Stage, int]) -> float:
-        return fixed + sum(count * step_seconds[stage] * study.times_trained(stage) for stage, count in steps.items())
+    def seconds(factor: float) -> float:
+        return _seconds(study, _steps(study, usual, factor), scale)
 
-    def scaled(factor: float) -> dict[Stage, int]:
-        return {stage: max(LEAST_STEPS, round(factor * count)) if count else 0 for stage, count in usual.items()}
-
-    steps = scaled(1)
     if settings.minutes:
         spent, budget = monotonic() - started, 60 * settings.minutes
-        if spent + seconds(scaled(0)) > budget:
-            least = math.ceil(1.15 * (spent + seconds(scaled(0))) / 6) / 10  # With room for the next timing's noise.
+        if spent + seconds(0) > budget:
+            least = math.ceil(1.15 * (spent + seconds(0)) / 6) / 10  # With room for the next timing's noise.
             raise InputError(
                 f"--minutes {settings.minutes:g} is too little to learn anything here. The least that would do is"
                 f" --minutes {least:g}; or ask for fewer --folds or --arms."
             )
-        steps = scaled(_largest(lambda factor: spent + seconds(scaled(factor)) <= budget))
-    elif settings.preset == "default" and seconds(steps) > LONGEST_DEFAULT_SECONDS:
-        steps = scaled(_largest(lambda factor: seconds(scaled(factor)) <= LONGEST_DEFAULT_SECONDS))
-    return Plan(steps, step_seconds, seconds(steps))
+        scale = replace(scale, factor=_largest(lambda factor: spent + seconds(factor) <= budget))
+    elif settings.preset == "default" and seconds(scale.factor) > LONGEST_DEFAULT_SECONDS:
+        scale = replace(scale, factor=_largest(lambda factor: seconds(factor) <= LONGEST_DEFAULT_SECONDS))
+    return scaled_plan(study, scale)
+
+
+def _steps(study: Study, usual: dict[Stage, float], factor: float) -> dict[Stage, int]:
+    given = study.settings.steps
+    return {stage: given or max(LEAST_STEPS, round(factor * count)) if count else 0 for stage, count in usual.items()}
+
+
+def _seconds(study: Study, steps: dict[Stage, int], scale: Scale) -> float:
+    each = (count * scale.step_seconds[stage.kind] * study.times_trained(stage) for stage, count in steps.items())
+    return scale.fixed_seconds + sum(each)
 
 
 def _usual_steps(study: Study, stage: Stage) -> float:
@@ -77,11 +101,13 @@ def _largest(fits: Callable[[float], bool]) -> float:
     return low
 
 
-def _measure(study: Study, progress: Progress) -> tuple[dict[Stage, float], float]:
-    """The seconds of each stage's step, and of everything that does not depend on the number of steps.
+def _measure(study: Study, progress: Progress) -> tuple[dict[str, float], float]:
+    """The seconds of each kind's step, and of everything that does not depend on the number of steps.
 
-    The networks that are trained here are thrown away.
+    The networks that are trained here are thrown away. Of several processes, the first times itself alone.
     """
+    processes = study.fabric.world_size
+    study = replace(study, fabric=make_fabric(study.settings.device, study.settings.precision, alone=True))
     kinds: dict[str, Stage] = {}
     for stage in study.stages:
         kinds.setdefault(stage.kind, stage)
@@ -93,12 +119,13 @@ def _measure(study: Study, progress: Progress) -> tuple[dict[Stage, float], floa
     for kind, stage in kinds.items():
         began = monotonic()
         trained = {need: networks[need.kind] for need in stage.needs}
-        networks[kind], steps = study.begin(stage, study.splits.all[0], 10**6, trained)
+        training = study.begin(stage, study.splits.all[0], 10**6, trained)
+        networks[kind], steps = training.lesson.result, iter(training)
         to_begin[kind] = monotonic() - began
         per_step[kind] = _step_seconds(steps, allowed) if stage.epochs else 0.0
         progress.advance()
     fixed = sum(to_begin[stage.kind] * study.times_trained(stage) for stage in study.stages)
-    return {stage: per_step[stage.kind] for stage in study.stages}, fixed + _scoring_seconds(study, networks)
+    return per_step, fixed + _scoring_seconds(study, networks) / processes
 
 
 def _step_seconds(steps: Iterator[float], allowed: float) -> float:
@@ -135,4 +162,4 @@ def _scoring_seconds(study: Study, networks: dict[str, nn.Module]) -> float:
     galleries = [experiment.gallery(len(cases), is_saved=number == 0) for number in range(len(study.arms))]
     pictures = sum(map(len, galleries)) * (monotonic() - began)
     scoring = sum(per_case[_scoring_kind(arm)] * len(experiment.cohorts[arm.cohort]) for arm in study.arms)
-    return REPORT_SECONDS + pictures + scoring * study.settings.repeats
+    return REPORT_SECONDS + pictures + scoring * len(study.own_splits) / study.splits.folds

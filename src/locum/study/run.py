@@ -1,37 +1,41 @@
-"""Runs a study, from its settings to its report."""
+"""Runs a study, from its settings to its report. The same call resumes one that was stopped."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import Any
 
 from locum.cohort.cache import Cache
-from locum.cohort.output import create, require_unused, write_json
+from locum.cohort.output import write_json
 from locum.errors import Problems
+from locum.files import locked
 from locum.model.saved import Location
 from locum.progress import Progress, duration
 from locum.report.pages import write_report
 from locum.study import folder
-from locum.study.comparisons import choose_model, compare_arms, model_candidates
-from locum.study.crossvalidation import cross_fit, final_decision, train_arms
+from locum.study.comparisons import choose_model, compare_arms
+from locum.study.crossvalidation import Trained, collect, cross_fit, final_decision, train_arms
 from locum.study.findings import describe_study, reading_notices
-from locum.study.planner import Plan, make_plan
+from locum.study.identity import identify_data, identify_settings, read_contents, require_same
+from locum.study.initial import require_unseen, with_initial_settings
+from locum.study.planner import Plan
+from locum.study.plans import earlier_plan, settle_plan
 from locum.study.splits import Splits
 from locum.study.study import Study, choose_arms
 from locum.tasks import find_task
 from locum.tasks.contract import Json
 from locum.tasks.settings import StudySettings
-from locum.training.hardware import describe, find_device, make_fabric
+from locum.training.hardware import describe, find_device, make_fabric, minding_memory
+from locum.training.processes import is_first, minding_peers
+
+CACHE = "locum-cache"
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    metrics: Json
+    metrics: Json  # Empty while other folds are unfinished, and in all processes of a job but the first.
 
     @property
     def model(self) -> Path:
@@ -57,63 +61,72 @@ def train(
 
 def run_study(task: str, settings: StudySettings, progress: Progress, started: float, note: str = "") -> Run:
     """`started` is when the budget began, by the monotonic clock. A `note` goes at the top of the report."""
-    study = open_study(task, settings, progress)
-    with _workspace(settings.out) as work:
-        study.experiment.prepare(study.stages, Cache(work / "cache"), progress)
-        plan = make_plan(study, started, progress)
-        folder.write_plan(study, plan)
+    progress = progress if is_first() else Progress()
+    with minding_peers(), minding_memory():
+        study = open_study(task, settings, progress)
+        plan = prepare_study(study, started, progress)
         _announce(study, plan, progress)
-
-        networks = {arm: work / arm.name for arm in model_candidates(study.arms)}
-        trained = train_arms(study, plan, networks, progress)
-
-        progress.begin("Writing the model and the report", 2)
-        outcomes = {arm: cross_fit(study, arm, trained) for arm in study.arms if study.splits.tests}
-        folder.write_out_of_fold(study, outcomes)
-        comparisons = compare_arms(study, outcomes)
-        arm, reason = choose_model(study, comparisons)
-        findings = describe_study(study, plan, trained, outcomes, comparisons)
-        findings |= {
-            "notice": f"{note} {study.experiment.notice}".strip(),
-            "model": {"arm": arm.name, "networks": study.saved_networks, "reason": reason},
-        }
-        manifest = folder.write_model(study, arm, networks[arm], final_decision(study, arm, trained), findings)
-        write_json(settings.out / "metrics.json", findings)
-        write_report(settings.out)
-        progress.advance()
-        folder.write_gallery(study, manifest, trained, outcomes)
-        progress.advance()
-    return Run(settings.out, findings)
+        train_arms(study, plan, progress)
+        if not study.fabric.is_global_zero:
+            return Run(settings.out, {})
+        with locked(study.work / "report.lock", progress):
+            trained, unfinished = collect(study)
+            if unfinished:
+                progress.say(f"Still to finish: fold {', '.join(map(str, unfinished))}. The last writes the report.")
+            return Run(settings.out, {} if unfinished else _conclude(study, plan, trained, note, progress))
 
 
 def open_study(task: str, settings: StudySettings, progress: Progress) -> Study:
-    problems = Problems()
+    problems, earlier = Problems(), None
+    settings = with_initial_settings(settings)
     with problems.gathering():
-        require_unused(settings.out)
+        earlier = earlier_plan(settings.out)
     with problems.gathering():
-        find_device(settings.device)
+        hardware = "gpu" if find_device(settings.device).type == "cuda" else "cpu"
+        planned_for = earlier["settings"]["plan_for"] if earlier else hardware
+        settings = settings.model_copy(update={"plan_for": settings.plan_for or planned_for})
+    if earlier:
+        require_same(settings.out, earlier["identity"], {"settings": identify_settings(task, settings)})
     experiment = find_task(task).experiment(settings, problems, progress)
     with problems.gathering():
-        arms = choose_arms(experiment.arms, settings.arms)
+        arms = choose_arms(experiment.arms, settings.arms, earlier["arms"] if earlier else ())
     with problems.gathering():
         splits = Splits.of(experiment, settings)
     problems.raise_any()
     study = Study(task, settings, experiment, arms, splits, make_fabric(settings.device, settings.precision))
     splits.require_cases(study.stages)
+    require_unseen(study)
     return study
 
 
-@contextmanager
-def _workspace(out: Path) -> Iterator[Path]:
-    """Room for the cache, which holds patient data and so does not outlive the run. A refused run leaves nothing."""
-    is_new = not out.exists()
-    create(out)
-    try:
-        with TemporaryDirectory(prefix="work-", dir=out) as work:
-            yield Path(work)
-    finally:
-        if is_new and not any(out.iterdir()):
-            out.rmdir()
+def prepare_study(study: Study, started: float, progress: Progress) -> Plan:
+    settings, contents = study.settings, read_contents(study.experiment, progress)
+    identity = {"settings": identify_settings(study.task, settings), "data": identify_data(study.experiment, contents)}
+    if earlier := earlier_plan(settings.out):
+        require_same(settings.out, earlier["identity"], identity)
+    cache = Cache(settings.cache or settings.out.absolute().parent / CACHE, contents)
+    progress.say(f"Prepared scans are kept in {cache.folder}, for other studies too. They are patient data.")
+    study.experiment.prepare(study.stages, cache, progress)
+    return settle_plan(study, identity, started, progress)
+
+
+def _conclude(study: Study, plan: Plan, trained: Trained, note: str, progress: Progress) -> Json:
+    progress.begin("Writing the model and the report", 2)
+    outcomes = {arm: cross_fit(study, arm, trained) for arm in study.arms if study.splits.tests}
+    folder.write_out_of_fold(study, outcomes)
+    comparisons = compare_arms(study, outcomes)
+    arm, reason = choose_model(study, comparisons)
+    findings = describe_study(study, plan, trained, outcomes, comparisons) | {
+        "notice": f"{note} {study.experiment.notice}".strip(),
+        "model": {"arm": arm.name, "networks": study.saved_networks, "reason": reason},
+    }
+    manifest = folder.write_model(study, arm, final_decision(study, arm, trained), findings, progress)
+    progress.advance()
+    folder.write_gallery(study, manifest, trained, outcomes)
+    write_json(study.settings.out / "metrics.json", findings)
+    write_report(study.settings.out)
+    progress.advance()
+    return findings
 
 
 def _announce(study: Study, plan: Plan, progress: Progress) -> None:

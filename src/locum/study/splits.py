@@ -36,6 +36,8 @@ class Splits:
         names = {arm.cohort for arm in experiment.arms.values() if not arm.variant_of}
         scored = {name: cases for name, cases in cohorts.items() if name in names}
         folds = 1 if experiment.has_test_set else settings.folds
+        if (settings.fold or 0) >= folds:
+            raise InputError(f"--fold {settings.fold} is not in this study, whose folds are 0 to {folds - 1}.")
         fold_of = [
             assign_folds(scored.values(), patients, folds, np.random.default_rng([settings.seed, repeat]))
             for repeat in range(settings.repeats)

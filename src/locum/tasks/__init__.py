@@ -10,6 +10,7 @@ TASKS = {
     "segment": "locum.tasks.segment",
     "anomaly": "locum.tasks.anomaly",
     "match": "locum.tasks.match",
+    "pretrain": "locum.tasks.classify.pretraining",
 }
 
 

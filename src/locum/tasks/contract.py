@@ -50,6 +50,15 @@ class Tested:
     network: Network | None  # Only the saved model's networks are kept.
 
 
+@dataclass(frozen=True)
+class Columns:
+    """What a task reads of a row besides its scans. A change in any makes it another case."""
+
+    masks: Sequence[str | None] = ()
+    files: Sequence[str | None] = ()
+    cells: Sequence[str | None] = ()
+
+
 class Scorer(ABC):
     """Turns networks' outputs into results and figures, in NumPy."""
 
@@ -98,6 +107,8 @@ class Experiment(ABC):
     has_test_set = False  # If so, the scored cohort is tested whole, in place of folds.
     ensembles = True  # Whether the folds' networks can be averaged. If not, the first fold's is saved.
     notice = ""  # What a reader must know before any figure.
+    also_reads = Columns()
+    output_type: type  # Of `outputs`: an array, a number, or a dataclass of such.
     picture_notes: str
     cohorts: Cohorts
     left_out: list[LeftOut]
@@ -108,6 +119,10 @@ class Experiment(ABC):
     @abstractmethod
     def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
         """Fetches the weights and fills the cache that these stages need."""
+
+    @abstractmethod
+    def network(self, stage: Stage) -> nn.Module:
+        """The stage's result, before any training."""
 
     @abstractmethod
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:

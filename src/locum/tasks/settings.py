@@ -42,12 +42,18 @@ class StudySettings(BaseModel):
     minutes: float | None = option(None, "N", "A wall-clock budget for the whole command.", "Study", gt=0)
     steps: int | None = option(None, "N", "Steps for every stage, for a run that repeats exactly.", "Study", gt=0)
     folds: int = option(5, "K", "Folds of cross-validation; 1 trains on every case and scores none.", "Study", ge=1)
+    fold: int | None = option(None, "K", "Train only this fold, from 0, as one job of an array.", "Study", ge=0)
     repeats: int = option(1, "R", "Repeats of the cross-validation.", "Study", ge=1)
     arms: Names = option([], "NAMES", "Train only these arms; 'all' adds every ablation.", "Study")
     preset: Literal["default", "paper"] = option("default", "default|paper", "Networks and schedule.", "Study")
     seed: int = option(0, "N", "Seeds the folds and the training.", "Study", ge=0)
     device: str = option("auto", "NAME", "cpu, cuda, cuda:N or mps.", "Study")
     precision: Literal["auto", "bf16", "fp32"] = option("auto", "bf16|fp32", "auto is bf16 where it is fast.", "Study")
+    plan_for: Literal["cpu", "gpu"] | None = option(
+        None, "cpu|gpu", "Size the work for this, if not the device.", "Study"
+    )
+    cache: Path | None = option(None, "DIR", "For prepared scans. Default: locum-cache, beside RUN.", "Study")
+    init: Path | None = option(None, "MODEL", "Start from what 'locum train pretrain' made.", "Networks")
     weights: Weights = option(None, "NAME|FILE|none", "Initial weights; only 'none' is random.", "Networks")
     teacher_weights: Weights = option(None, "NAME|FILE|none", "The teacher's initial weights.", "Networks")
 
@@ -55,6 +61,8 @@ class StudySettings(BaseModel):
     def _check_study(self) -> Self:
         if self.minutes and self.steps:
             raise ValueError("--minutes and --steps both set the length of training. Give one.")
+        if self.init and self.weights:
+            raise ValueError("--init and --weights both set the initial weights. Give one.")
         if self.folds == 1 and self.repeats > 1:
             raise ValueError("--repeats needs --folds 2 or more.")
         return self

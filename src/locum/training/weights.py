@@ -1,5 +1,6 @@
 """Fetches initial weights, and stores trained ones. Weights that can't be had, or don't fit, stop the run."""
 
+import json
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
@@ -17,29 +18,46 @@ KINETICS = "kinetics400"
 KINETICS_SHA256_PREFIX = "91a641e6"  # As in the published file's name.
 
 
-def is_file(source: str) -> bool:
-    return Path(source).is_file() or source.lower().endswith((".safetensors", ".pt", ".pth", ".bin", ".ckpt"))
+def is_model(source: str) -> bool:
+    return (Path(source) / "model.json").is_file()
+
+
+def is_local(source: str) -> bool:
+    """A file, or the folder of a pre-trained model, and not a published name."""
+    endings = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+    return Path(source).is_file() or is_model(source) or source.lower().endswith(endings)
+
+
+def weights_file(source: str) -> Path:
+    return Path(source, "network-0.safetensors") if is_model(source) else Path(source)
 
 
 def source_named(given: str) -> str:
     """A file's path as it is, or a name in its one spelling."""
-    return given if is_file(given) else given.lower().removeprefix("timm/")
+    return given if is_local(given) else given.lower().removeprefix("timm/")
 
 
 def timm_encoder(source: str) -> str:
     """The timm network that weights are for. A file, or none, is taken to be for the standard one."""
-    return (IMAGENET if source in ("none", KINETICS) or is_file(source) else source).partition(".")[0]
+    if is_model(source):
+        source = json.loads(Path(source, "model.json").read_bytes())["description"]["architecture"]["encoder"] or "none"
+    return (IMAGENET if source in ("none", KINETICS) or is_local(source) else source).partition(".")[0]
 
 
 def describe_source(source: str) -> str:
     """It goes in the report, so it names no path."""
-    return "weights in a local file" if is_file(source) else f"{'random' if source == 'none' else source} weights"
+    if is_model(source):
+        return "the weights of a masked auto-encoder that had seen no test scan"
+    return "weights in a local file" if is_local(source) else f"{'random' if source == 'none' else source} weights"
 
 
 def get_weights(source: str) -> Weights | None:
     if source == "none":
         return None
-    return read_weights(Path(source)) if is_file(source) else fetch_weights(source)
+    if is_model(source):
+        names = ((name.partition("encoder.")[2], tensor) for name, tensor in read_weights(weights_file(source)).items())
+        return {name.removeprefix("backbone."): tensor for name, tensor in names if name}
+    return read_weights(Path(source)) if is_local(source) else fetch_weights(source)
 
 
 def fetch_weights(name: str) -> Weights:
@@ -74,13 +92,15 @@ def read_weights(path: Path) -> Weights:
 
 
 def load_pretrained(network: nn.Module, weights: Weights, colours: Tensor | None = None) -> None:
-    """Fills every tensor of the network. Filters made for RGB are spread over however many channels it reads.
+    """Fills every tensor of the network. Filters made for RGB or grey are spread over however many channels it reads.
 
     `colours` says how, as 3 × channels. By default they are spread evenly.
     """
     fitted = {}
     for name, own in network.state_dict().items():
         given = weights.get(name, own if name.endswith("num_batches_tracked") else None)
+        if given is not None and given.ndim == own.ndim > 3 and given.shape[1] == 1 != own.shape[1]:
+            given = given.repeat_interleave(3, dim=1) / 3
         if given is not None and given.ndim == own.ndim > 3 and given.shape[1] == 3 != own.shape[1]:
             spread = _evenly(own.shape[1]) if colours is None else colours
             given = torch.einsum("oc...,ci->oi...", given.float(), spread)
@@ -98,7 +118,6 @@ def _evenly(channels: int) -> Tensor:
     return shares / shares.sum(dim=1, keepdim=True)
 
 
-def save_weights(network: nn.Module, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # safetensors' own writer would make the file unreadable to colleagues.
-    path.write_bytes(save({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}))
+def as_bytes(tensors: Weights) -> bytes:
+    """In safetensors' format, whose own writer is not atomic and makes a file that colleagues cannot read."""
+    return save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})

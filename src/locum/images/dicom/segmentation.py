@@ -9,6 +9,7 @@ import pydicom
 from pydicom.sr.codedict import codes
 
 from locum import __version__
+from locum.files import replacing
 from locum.images.scan import Scan
 
 # DICOM lets these be empty but not absent, and anonymisers remove them all the same.
@@ -38,7 +39,7 @@ def write_segmentation(path: Path, classes: np.ndarray, names: Sequence[str], so
         highdicom.seg.SegmentDescription(number, name, codes.SCT.Tissue, codes.SCT.Tissue, "AUTOMATIC", algorithm)
         for number, name in enumerate(names, 1)
     ]
-    highdicom.seg.Segmentation(
+    segmentation = highdicom.seg.Segmentation(
         source_images=list(headers.values()),
         pixel_array=np.ascontiguousarray(planes),
         segmentation_type="BINARY",
@@ -53,7 +54,9 @@ def write_segmentation(path: Path, classes: np.ndarray, names: Sequence[str], so
         device_serial_number="none",
         series_description="Locum mask, for research only",
         omit_empty_frames=False,
-    ).save_as(path)
+    )
+    with replacing(path) as partial:
+        segmentation.save_as(partial)
 
 
 def _header(file: Path) -> pydicom.Dataset:

@@ -12,7 +12,6 @@ from locum.images.registration import LEAST_SIDE
 from locum.progress import Progress
 from locum.tasks.anomaly.references import CONTRADICTION, marked_healthy
 from locum.tasks.anomaly.settings import AnomalySettings
-from locum.training.hardware import find_device
 
 SCORED = "healthy or with a mask"
 HEALTHY = "with healthy slices"
@@ -81,7 +80,7 @@ def read_data(settings: AnomalySettings, problems: Problems, progress: Progress)
     if not mask and table.has("mask") and "mask" not in map(folded_value, needed):
         notes.append("The column 'mask' was not used. If it holds lesion masks, give --mask mask.")
     cohorts = {SCORED: cases, HEALTHY: [case for case in cases if slices[case]]}
-    has_gpu = find_device(settings.device).type == "cuda"
+    has_gpu = settings.plan_for == "gpu"
     return Data(preparation, mask, cohorts, sum(slices.values()), has_lesions, has_gpu, left_out, notes)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from locum.cohort.cache import Cache
+from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case, link_patients
-from locum.cohort.preparation import Grid
+from locum.cohort.preparation import pack_grids, unpack_grids
 from locum.errors import InputError, Problems, listed, located
 from locum.progress import Progress
 from locum.tasks.anomaly import lessons
@@ -29,8 +29,9 @@ from locum.tasks.anomaly.references import Reference
 from locum.tasks.anomaly.sampling import SIDE_MULTIPLE
 from locum.tasks.anomaly.scoring import AnomalyScorer
 from locum.tasks.anomaly.settings import AnomalySettings
+from locum.tasks.anomaly.trials import Trials
 from locum.tasks.arms import Arm, Stage
-from locum.tasks.contract import Cohorts, Experiment, Json, Network, Tested
+from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Tested
 from locum.training.loop import Lesson
 from locum.training.weights import IMAGENET, Weights, get_weights, source_named, timm_encoder
 
@@ -38,7 +39,7 @@ PATCH_SIDES = (32, 256)  # The least and the most.
 
 
 class AnomalyExperiment(Experiment):
-    helper = "generator"
+    helper, output_type = "generator", Trials
     picture_notes = (
         "From left to right: the first source, the real target, the synthetic healthy target, their difference, the"
         " uncertainty, and the mask in orange with any reference outlined in blue."
@@ -61,8 +62,7 @@ class AnomalyExperiment(Experiment):
             context=int(pretrained and data.preparation.plane is not None),
             dropout=self._preset.dropout,
         )
-        self._grids: dict[Case, tuple[Grid, Grid, bool]] = {}  # Cropped and own, and whether they are in mm.
-        self._healthy_areas: dict[Case, np.ndarray] = {}
+        self.also_reads = Columns(masks=[data.mask, settings.roi])
 
     def _architecture(self, stage: Stage) -> Architecture:
         return self._plan.model_copy(update={"network": "uniform", "context": 0} if stage.kind == "uniform" else {})
@@ -78,22 +78,31 @@ class AnomalyExperiment(Experiment):
             with problems.gathering(), located("--weights"):
                 self._weights = get_weights(self._source)
                 build_generator(self._plan, self._weights)
-        problems.add(*cache.fill("Preparing scans", self.cohorts[SCORED], self._prepared, progress))
+        cases, data = self.cohorts[SCORED], self._data
+        recipe = ["anomaly", data.preparation.model_dump(), data.mask, self._settings.roi, self._preset.scaling]
+        problems.add(*cache.fill("Preparing scans", cases, lambda case: recipe, self._prepared, progress))
         problems.raise_any()
+        self._grids = {case: unpack_grids(cache.part("grids")[case]) for case in cases}  # Cropped, and own.
+        self._healthy_areas = {case: np.array(cache.part("healthy")[case]) for case in cases}
         widths = [max(cropped.shape[1:]) for cropped, *_ in self._grids.values()]
         side = SIDE_MULTIPLE * math.ceil(self._preset.patch_share * np.median(widths) / SIDE_MULTIPLE)
         self._side = int(np.clip(side, *PATCH_SIDES))
 
-    def _prepared(self, case: Case) -> np.ndarray:
+    def _prepared(self, case: Case) -> dict[str, np.ndarray]:
         preparation = self._data.preparation
         aligned = preparation.read(case.row, self._data.mask, self._settings.roi)
         cropped = crop(case.row, aligned, preparation, self._preset.scaling)
         lesions = mask_on(aligned.mask, cropped.own_grid) if aligned.mask else np.zeros_like(cropped.own_region)
-        self._grids[case] = cropped.grid, cropped.own_grid, aligned.lead.in_mm
-        self._regions[case], self._own[case] = cropped.region, np.stack([cropped.own_region, lesions])
-        healthy = self._reference(case).healthy_slices(cropped.grid)
-        self._healthy_areas[case] = np.count_nonzero(cropped.region, axis=(1, 2)) * healthy
-        return cropped.scans
+        healthy = Reference(lesions, cropped.own_grid, preparation.plane, aligned.lead.in_mm).healthy_slices(
+            cropped.grid
+        )
+        return {
+            SCANS: cropped.scans,
+            "regions": cropped.region,
+            "references": np.stack([cropped.own_region, lesions]),
+            "grids": pack_grids(cropped.grid, cropped.own_grid, aligned.lead.in_mm),
+            "healthy": np.count_nonzero(cropped.region, axis=(1, 2)) * healthy,
+        }
 
     def _cropped(self, case: Case) -> Cropped:
         grid, own, _ = self._grids[case]
@@ -120,9 +129,11 @@ class AnomalyExperiment(Experiment):
     def validation_cases(self) -> Sequence[Case]:
         return self._split(self.cohorts[HEALTHY])[1]
 
+    def network(self, stage: Stage) -> nn.Module:
+        return build_generator(self._architecture(stage), self._weights)
+
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
-        plan = self._architecture(stage)
-        generator = build_generator(plan, self._weights)
+        plan, generator = self._architecture(stage), self.network(stage)
         if not stage.epochs:
             return Lesson.none_for(generator)
         fitted, validation = (

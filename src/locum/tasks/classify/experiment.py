@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from locum.cohort.cache import Cache
+from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case
 from locum.cohort.table import LeftOut
 from locum.errors import Problems, located
@@ -26,13 +26,15 @@ from locum.tasks.classify.presets import PRESETS, Schedule
 from locum.tasks.classify.saliency import contact_sheet, occlusion_map
 from locum.tasks.classify.scoring import ClassifyScorer
 from locum.tasks.classify.settings import ClassifySettings
-from locum.tasks.contract import Cohorts, Experiment, Json, Network, Tested
+from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Tested
 from locum.training.loop import Lesson
+from locum.training.weights import is_model
 
 WORST_SHOWN = 8
 
 
 class ClassifyExperiment(Experiment):
+    output_type = np.ndarray
     picture_notes = (
         "These are the saved arm's worst results. Each picture shows slices or frames as the network saw them and,"
         " below, where it looked: covering the orange places weakens its answer most."
@@ -42,6 +44,11 @@ class ClassifyExperiment(Experiment):
         self._settings, self._data, self._preset = settings, data, PRESETS[settings.preset]
         self.title = title(settings.label, settings.inputs)
         self.cohorts, self.left_out, self.notes = data.cohorts, data.left_out, data.notes
+        self.also_reads = Columns(
+            [settings.roi, settings.teacher_roi], cells=[settings.centre, settings.teacher_centre]
+        )
+        if settings.weights and is_model(settings.weights):
+            self._preset = replace(self._preset, pretrains=False)
         self.arms = define_arms(self._preset, data, separate_unlabelled=settings.unlabelled is not None)
         self.scorer = ClassifyScorer(data.classes)
         self._teachers_own = {*data.cohorts.get(TEACHER, []), *data.partners.values()}
@@ -67,7 +74,7 @@ class ClassifyExperiment(Experiment):
                 self._blueprint(is_teacher=role).fetch()
 
         used = dict.fromkeys(case for stage in stages for name in stage.cohorts for case in self.cohorts[name])
-        problems.add(*cache.fill("Preparing scans", list(used), self._prepared, progress))
+        problems.add(*cache.fill("Preparing scans", list(used), self._recipe, self._prepared, progress))
         problems.raise_any()
         unused = [case for case in self.cohorts[PRETRAINING] if case not in used and case.stratum is None]
         self.left_out += [
@@ -75,6 +82,9 @@ class ClassifyExperiment(Experiment):
             for case in unused
             if case.row.table == self.cohorts[LABELLED][0].row.table
         ]
+
+    def network(self, stage: Stage) -> nn.Module:
+        return self._blueprint(is_teacher=stage.kind == "teacher").build()
 
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
         blueprint = self._blueprint(is_teacher=stage.kind == "teacher")
@@ -150,12 +160,16 @@ class ClassifyExperiment(Experiment):
         teacher = self._teacher.describe() if self._teacher else ""
         return describe_methods(self._settings, self._data, schedules, self._student.describe(), teacher)
 
-    def _prepared(self, case: Case) -> np.ndarray:
+    def _recipe(self, case: Case) -> Any:
+        spacing = case in self._data.uncropped and self._preset.pretraining_spacing
+        return "classify", self._preparation(is_teacher=case in self._teachers_own).model_dump(), spacing
+
+    def _prepared(self, case: Case) -> dict[str, np.ndarray]:
         preparation = self._preparation(is_teacher=case in self._teachers_own)
         scans = preparation.crop.cleaned(preparation.read(case.row))
         if case in self._data.uncropped and self._preset.pretraining_spacing:
-            return preparation.uncropped(case.row, scans, self._preset.pretraining_spacing)
-        return preparation.prepare(case.row, scans)
+            return {SCANS: preparation.uncropped(case.row, scans, self._preset.pretraining_spacing)}
+        return {SCANS: preparation.prepare(case.row, scans)}
 
     def _preparation(self, *, is_teacher: bool) -> Preparation:
         return self._data.teacher if is_teacher and self._data.teacher else self._data.student

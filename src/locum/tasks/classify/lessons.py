@@ -19,7 +19,7 @@ from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.presets import Schedule
 from locum.tasks.contract import Network
 from locum.training.augmentation import erase, jitter, thin
-from locum.training.loop import Batch, Lesson, Update
+from locum.training.loop import Batch, Lesson, Loss, Update
 from locum.training.losses import (
     distillation_weight,
     feature_distance,
@@ -36,7 +36,6 @@ UNKNOWN = -1
 INFERENCE_BATCH = 8
 
 Draw = Callable[[np.random.Generator], Mapping[str, np.ndarray]]
-Loss = Callable[[nn.Module, Batch, float], Tensor]
 Targets = Callable[[Case, np.random.Generator], np.ndarray | None]  # What a case is to copy, if anything.
 
 
@@ -67,6 +66,17 @@ class Pupil:
         return Lesson(draw, augment, [update], self.classifier)
 
 
+class Restorer(nn.Module):
+    """A masked auto-encoder on a classifier's encoder. Gives its error over the patches that are not `visible`."""
+
+    def __init__(self, classifier: Classifier, plan: Architecture) -> None:
+        super().__init__()
+        self.whole = masked_autoencoder(classifier.encoder, plan.channels, plan.shape)
+
+    def forward(self, scans: Tensor, visible: Tensor) -> list[Tensor]:
+        return [masked_error(self.whole(scans, visible.long()).float(), to_patches(scans), visible.long())]
+
+
 def pretraining(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> Lesson:
     """Hides half of the patches, and learns to fill them in."""
     architecture, schedule = pupil.architecture, pupil.schedule
@@ -83,10 +93,9 @@ def pretraining(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> Lesson:
         return {"scans": np.stack(crops), "visible": shuffled[:, int(MASKED_SHARE * patches) :]}
 
     def loss(network: nn.Module, batch: Batch, done: float) -> Tensor:
-        return masked_error(network(batch["scans"], batch["visible"]), to_patches(batch["scans"]), batch["visible"])
+        return network(batch["scans"], batch["visible"])[0]
 
-    autoencoder = masked_autoencoder(pupil.classifier.encoder, architecture.channels, shape)
-    return pupil.lesson(draw, loss, autoencoder, whole=True)
+    return pupil.lesson(draw, loss, Restorer(pupil.classifier, architecture), whole=True)
 
 
 def supervised(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> Lesson:

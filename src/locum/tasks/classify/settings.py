@@ -3,14 +3,22 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from locum.tasks.settings import CommaSeparated, Names, StudySettings, flag, option
 
 NetworkName = Literal["slices", "vit", "video"]
 Box = Annotated[list[PositiveFloat] | None, CommaSeparated]
-Size = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt] | None, CommaSeparated]
 NETWORKS = "slices|vit|video"
+
+
+def _whole_patches(size: tuple[int, int, int] | None) -> tuple[int, int, int] | None:
+    if size and any(side % 8 or side < 16 for side in size[1:]):
+        raise ValueError("rows and columns must be multiples of 8, from 16")
+    return size
+
+
+Size = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt] | None, CommaSeparated, AfterValidator(_whole_patches)]
 
 
 class ClassifySettings(StudySettings):
@@ -66,13 +74,6 @@ class ClassifySettings(StudySettings):
         if sides is not None and len(sides) not in (1, 3):
             raise ValueError("give one side, or three")
         return sides and sides * (3 // len(sides))
-
-    @field_validator("size", "teacher_size")
-    @classmethod
-    def _whole_patches(cls, size: tuple[int, int, int] | None) -> tuple[int, int, int] | None:
-        if size and any(side % 8 or side < 16 for side in size[1:]):
-            raise ValueError("rows and columns must be multiples of 8, from 16")
-        return size
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

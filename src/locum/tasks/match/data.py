@@ -20,7 +20,6 @@ from locum.tasks.match.scoring import MatchScorer
 from locum.tasks.match.settings import MatchSettings
 from locum.tasks.match.synthetic import KINDS
 from locum.tasks.match.transform import moved
-from locum.training.hardware import find_device
 
 LABELLED, UNLABELLED, PAIRS, WARPS = "labelled", "unlabelled", "test pairs", "synthetic pairs"
 VESSEL_SHARE = 0.3  # Of a working pixel, which keeps thin vessels whole.
@@ -77,7 +76,7 @@ def read_data(settings: MatchSettings, side: int, problems: Problems, progress: 
         scorer = MatchScorer(KINDS)
         cohorts[WARPS] = [replace(case, stratum=number % len(KINDS)) for number, case in enumerate(found)]
     problems.raise_any()
-    has_gpu = find_device(settings.device).type != "cpu"
+    has_gpu = settings.plan_for == "gpu"
     return Data(cohorts, PAIRS if settings.pairs else WARPS, scorer, keypoints, left_out, notes, has_gpu)
 
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from torch import nn
 
-from locum.cohort.cache import Cache
+from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case
 from locum.errors import InputError, Problems, located
 from locum.progress import Progress
 from locum.tasks.arms import Arm, Stage
-from locum.tasks.contract import Cohorts, Experiment, Json, Network, Tested
+from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Tested
 from locum.tasks.match import pictures
 from locum.tasks.match.architecture import build_network
 from locum.tasks.match.arms import define_arms
@@ -23,16 +23,17 @@ from locum.tasks.match.description import Architecture, Description
 from locum.tasks.match.features import finder
 from locum.tasks.match.lessons import keypoint_lesson, pretraining_lesson
 from locum.tasks.match.methods import describe_methods
-from locum.tasks.match.pairs import PHOTOGRAPHS, Pair, read_pair
+from locum.tasks.match.pairs import PHOTOGRAPHS, POINTS, Pair, read_pair
 from locum.tasks.match.predictor import TITLE, assess_pair
 from locum.tasks.match.preparation import Retina, read_photographs, resized
 from locum.tasks.match.presets import PRESETS, ROOTSIFT_RATIO
+from locum.tasks.match.scoring import Output
 from locum.tasks.match.settings import MatchSettings
 from locum.tasks.match.synthetic import KINDS, second_visit
 from locum.tasks.match.transform import Transform
 from locum.tasks.settings import flag
 from locum.training.loop import Lesson, seed_from
-from locum.training.weights import Weights, is_file, load_pretrained, read_weights
+from locum.training.weights import Weights, load_pretrained, read_weights
 
 if TYPE_CHECKING:
     from locum.networks.swin import Pretrainer, SwinRetina
@@ -41,7 +42,7 @@ PICTURE_SIDE = 640
 
 
 class MatchExperiment(Experiment):
-    title, ensembles = TITLE, False
+    title, ensembles, output_type = TITLE, False, Output
     picture_notes = "The squares alternate between the two photographs. Where the fit is right, vessels run unbroken."
 
     def __init__(self, settings: MatchSettings, problems: Problems, progress: Progress) -> None:
@@ -54,6 +55,9 @@ class MatchExperiment(Experiment):
         self.arms = define_arms(self._preset, data)
         self.has_test_set = data.scored == PAIRS
         self.notice = "" if self.has_test_set or settings.folds == 1 else SYNTHETIC
+        self.also_reads = Columns(
+            [settings.vessels or "vessels"], [settings.keypoints or "keypoints", POINTS], ["scale"]
+        )
         self._weights: dict[str, Weights] = {}
 
     def _architecture(self, stage: Stage) -> Architecture:
@@ -80,39 +84,42 @@ class MatchExperiment(Experiment):
             option = "teacher_weights" if stage.stream == "teacher" else "weights"
             if (source := getattr(self._settings, option) or "none").lower() != "none":
                 with problems.gathering(), located(flag(option)):
-                    if not is_file(source):
+                    if not Path(source).is_file():
                         raise InputError("name the network-0.safetensors of a match model, or 'none'.")
                     self._weights[stage.name] = read_weights(Path(source))
-                    self._network(stage)
+                    self.network(stage)
 
-        def prepared(case: Case) -> np.ndarray:
-            return Retina.of(self._photograph(case), self._method.side).enhanced(self._method.enhancement)
+        def prepared(case: Case) -> dict[str, np.ndarray]:
+            return {SCANS: Retina.of(self._photograph(case), self._method.side).enhanced(self._method.enhancement)}
 
         cases = [*self.cohorts[LABELLED], *self.cohorts[UNLABELLED]]
-        problems.add(*cache.fill("Preparing photographs", cases, prepared, progress))
+        recipe = ["match", self._method.side, self._method.enhancement]
+        problems.add(*cache.fill("Preparing photographs", cases, lambda case: recipe, prepared, progress))
         problems.raise_any()
 
     def _photograph(self, case: Case) -> np.ndarray:
         [scan] = read_photographs(case.row, self._settings.inputs).values()
         return scan.array
 
-    def _network(self, stage: Stage) -> nn.Module:
+    def network(self, stage: Stage) -> nn.Module:
         network = build_network(self._architecture(stage))
         if stage.name in self._weights:
             load_pretrained(network, self._weights[stage.name])
-        return network
+        if stage.kind != "pretrain":
+            return network
+        from locum.networks.swin import Pretrainer
+
+        return Pretrainer(cast("SwinRetina", network))
 
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
-        network, preset = self._network(stage), self._preset
+        network, preset = self.network(stage), self._preset
         if not stage.epochs:
             return Lesson.none_for(network)
         cases = [*training[LABELLED], *training[UNLABELLED]]
         crops = Crops(self._images, cases, self._data.keypoints, preset.crop, preset.views)
         rate = self._settings.learning_rate or preset.learning_rates[stage.stream]
         if stage.kind == "pretrain":
-            from locum.networks import swin
-
-            return pretraining_lesson(swin.Pretrainer(cast("SwinRetina", network)), crops, preset, rate)
+            return pretraining_lesson(network, crops, preset, rate)
         if stage.start:
             encoder = cast("Pretrainer", trained[stage.start]).network.unetr.swinViT
             cast("SwinRetina", network).unetr.swinViT.load_state_dict(encoder.state_dict())

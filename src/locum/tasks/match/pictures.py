@@ -48,7 +48,11 @@ def mosaic(fixed: np.ndarray, moving: np.ndarray, transform: Transform) -> np.nd
         (moving, transform.between(np.eye(3), shift(*-origin))),
     ]
     pictures = [warped(pixels, onto, shape) for pixels, onto in layers]
-    return cv2.blendLinear(*pictures, *(_feather(pixels, onto, shape) for pixels, onto in layers))
+    weights = [  # Where both have faded, the one that is lit wins, so the mosaic keeps its true rim.
+        _feather(pixels, onto, shape) + picture[..., 0] * np.float32(1e-3)
+        for (pixels, onto), picture in zip(layers, pictures, strict=True)
+    ]
+    return cv2.blendLinear(pictures[0], pictures[1], weights[0], weights[1])
 
 
 def _feather(pixels: np.ndarray, onto: Transform, shape: Sequence[int]) -> np.ndarray:

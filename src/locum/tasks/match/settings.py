@@ -36,6 +36,8 @@ class MatchSettings(StudySettings):
         faults = []
         if len(self.inputs) > 1:
             faults.append("--inputs takes one column here: that of the photographs.")
+        if self.init:
+            faults.append("--init does not suit match, which pre-trains in its arm 'pretrained'.")
         if any(size % 2 == 0 for size in self.kernels):
             faults.append("--kernels must be odd, as in 1,3,5.")
         if faults:

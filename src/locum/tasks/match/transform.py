@@ -18,8 +18,9 @@ FORMULA = (
     "The moving image's pixel (x, y) goes to the fixed's (u/w, v/w) + Σ shifts[i][j] exp(−((a − j)² + (b − i)²) / 2),"
     " where (u, v, w) = matrix · (x, y, 1, x², xy, y²) and (a, b, 1) = to_grid · (x, y, 1)."
 )
-NEWTON_STEPS = 8
-KNOTS = 90  # To a side. A warp is linear between them.
+NEWTON_STEPS, CONVERGED = 8, 1e-5
+STEPS = np.eye(2)[:, None]  # Of a pixel across, and down.
+KNOTS = 64  # To a side. A warp is linear between them.
 NOWHERE = -1e6
 
 PointMap = Callable[[np.ndarray], np.ndarray]
@@ -66,14 +67,16 @@ class Transform:
         found = np.tile(self.centre, (len(targets), 1))
         with np.errstate(all="ignore"):
             for _ in range(NEWTON_STEPS):
-                (a, b), (c, d) = self.slopes(found).transpose(1, 2, 0)
-                x, y = (targets - self.to_fixed(found)).T
+                here = self.to_fixed(found)
+                if not (np.abs(targets - here) > CONVERGED).any():
+                    break
+                (a, c), (b, d), (x, y) = ((each - here).T for each in (*map(self.to_fixed, found + STEPS), targets))
                 found = found + np.stack([d * x - b * y, a * y - c * x], axis=1) / (a * d - b * c)[:, None]
             return np.where(np.abs(self.to_fixed(found) - targets).max(axis=1, keepdims=True) < 0.01, found, np.nan)
 
     def slopes(self, points: np.ndarray) -> np.ndarray:
         """The Jacobian at each point."""
-        return np.stack([self.to_fixed(points + step) - self.to_fixed(points - step) for step in np.eye(2) / 2], axis=2)
+        return np.stack([self.to_fixed(each) - self.to_fixed(points) for each in points + STEPS], axis=2)
 
     def between(self, before: np.ndarray, after: np.ndarray) -> "Transform":
         """The affine map `before`, then this, then `after`. With no shifts, that may be a homography."""

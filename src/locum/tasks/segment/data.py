@@ -16,7 +16,6 @@ from locum.tasks.segment.labels import Labels
 from locum.tasks.segment.layout import Layout, plan_layout
 from locum.tasks.segment.presets import PRESETS
 from locum.tasks.segment.settings import SegmentSettings
-from locum.training.hardware import find_device
 
 SCORED = "with a mask"
 TEACHER_SCORED = "with a mask and the teacher's scans"
@@ -79,7 +78,7 @@ def read_data(settings: SegmentSettings, problems: Problems, progress: Progress)
         drawn_plane = find_drawn_plane(found, settings.mask_slices)
         labels = Labels.of((each.values for each in found if each.values is not None), drawn_plane)
     dimensions = settings.dimensions or PRESETS[settings.preset].dimensions
-    has_gpu = find_device(settings.device).type == "cuda"
+    has_gpu = settings.plan_for == "gpu"
     layout = plan_layout(found, columns, settings, dimensions, drawn_plane, has_gpu=has_gpu)
     data = Data(layout, labels, cohorts, {}, left_out, survey_notes(surveyed))
     if settings.keep_masks < 1:

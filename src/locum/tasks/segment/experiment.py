@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from hashlib import sha256
 from typing import Any, cast
 
 import numpy as np
 from torch import nn
 
-from locum.cohort.cache import Cache
+from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case
-from locum.cohort.preparation import Grid
+from locum.cohort.preparation import Grid, pack_grids, unpack_grids
 from locum.cohort.table import LeftOut
 from locum.errors import InputError, Problems, located
 from locum.images.geometry import regrid
@@ -17,7 +18,7 @@ from locum.networks.arrays import as_function
 from locum.networks.unet import Segmenter
 from locum.progress import Progress
 from locum.tasks.arms import Arm, Stage
-from locum.tasks.contract import Cohorts, Experiment, Json, Network, Tested
+from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Tested
 from locum.tasks.segment import lessons
 from locum.tasks.segment.architecture import build_segmenter, describe_network
 from locum.tasks.segment.arms import define_arms
@@ -36,7 +37,7 @@ from locum.tasks.segment.settings import SegmentSettings
 from locum.tasks.segment.standins import find_stand_ins
 from locum.tasks.segment.windows import probabilities
 from locum.training.loop import Lesson
-from locum.training.weights import IMAGENET, Weights, get_weights, source_named, timm_encoder
+from locum.training.weights import IMAGENET, Weights, as_bytes, get_weights, source_named, timm_encoder
 
 CONTEXT = 1
 PAPERS_NETWORKS = {"student": "plain", "teacher": "fused"}
@@ -58,12 +59,13 @@ class _Role:
 
 @dataclass(frozen=True)
 class _Geometry:
-    own: Grid
     prepared: Grid
+    own: Grid
     in_mm: bool
 
 
 class SegmentExperiment(Experiment):
+    output_type = Output
     picture_notes = (
         "The reference is outlined in blue, and the prediction is orange, on the slices with most of either."
     )
@@ -75,9 +77,7 @@ class SegmentExperiment(Experiment):
         self.cohorts, self.left_out, self.notes = data.cohorts, data.left_out, data.notes
         self.arms = define_arms(self._preset, data)
         self.scorer = SegmentScorer(data.labels, in_mm=self._preparation.spacing is not None)
-        self._geometry: dict[Case, _Geometry] = {}
-        self._stand_ins: dict[str, str] = {}
-        self._labelled_by: dict[str, tuple[nn.Module, Cache]] = {}
+        self.also_reads = Columns(masks=[settings.mask])
 
         drops = [0.0] * len(settings.inputs) + [OPTIONAL_DROP] * len(settings.optional_inputs)
         reading = lessons.Reading(settings.inputs + settings.optional_inputs, drops)
@@ -118,26 +118,33 @@ class SegmentExperiment(Experiment):
         trained_on = {case for stage in stages for name in stage.cohorts for case in self.cohorts[name]}
         cases = dict.fromkeys(case for cohort in self.cohorts.values() for case in cohort)
         needed = [case for case in cases if case in trained_on or case.stratum is not None]
-        problems.add(*cache.fill("Preparing scans", needed, self._prepared, progress))
+        recipe = ["segment", self._preparation.model_dump(), self._settings.mask, self._data.labels.model_dump()]
+        problems.add(
+            *cache.fill("Preparing scans", needed, lambda case: [recipe, case.stratum], self._prepared, progress)
+        )
         problems.raise_any()
+        self._geometry = {case: _Geometry(*unpack_grids(cache.part("grids")[case])) for case in needed}
         unused = [case for case in cases if case not in self._geometry]
         self.left_out += [LeftOut(case.row, "the cases", "no mask, and no arm that needs none") for case in unused]
 
-    def _prepared(self, case: Case) -> np.ndarray:
+    def _prepared(self, case: Case) -> dict[str, np.ndarray]:
         row, column = case.row, self._settings.mask
         aligned = self._preparation.read(row, None if case.stratum is None else column)
         own, grid = Grid.of(aligned.lead), self._preparation.grid(aligned.lead)
-        self._geometry[case] = _Geometry(own, grid, aligned.lead.in_mm)
+        arrays = {SCANS: self._preparation.prepare(row, aligned), "grids": pack_grids(grid, own, aligned.lead.in_mm)}
         if aligned.mask:
-            self._references[case] = self._data.labels.classes(aligned.mask, own.affine, own.shape)
-            self._masks[case] = self._data.labels.classes(aligned.mask, grid.affine, grid.shape)
-            if (self._masks[case] == UNKNOWN).all():
+            arrays["references"] = self._data.labels.classes(aligned.mask, own.affine, own.shape)
+            arrays["masks"] = self._data.labels.classes(aligned.mask, grid.affine, grid.shape)
+            if (arrays["masks"] == UNKNOWN).all():
                 raise InputError(f"{row.place(column)}: the drawn slices fall between the scan's. Draw on the scan's.")
-        return self._preparation.prepare(row, aligned)
+        return arrays
+
+    def network(self, stage: Stage) -> Segmenter:
+        return build_segmenter(self._roles[stage.stream].architecture, self._roles[stage.stream].weights)
 
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
         role, labelled = self._roles[stage.stream], training[stage.cohorts[0]]
-        segmenter = build_segmenter(role.architecture, role.weights)
+        segmenter = self.network(stage)
         segmenter.mirrors.fill_(can_mirror((self._masks[case] for case in labelled), role.architecture.outputs))
 
         sources, teaching = [Source(labelled, self._masks, 1)], None
@@ -164,20 +171,21 @@ class SegmentExperiment(Experiment):
             return lessons.Teaching(teacher.unet, sides, theirs, layers, {})
         own = self._roles["student"].reading.columns
         stand_ins = find_stand_ins(own, theirs, labelled, self._preparation, self._scans, self._masks)
-        self._stand_ins |= stand_ins
         return lessons.Teaching(teacher.unet, sides, theirs, (), stand_ins, TAUGHT_SHARE)
 
     def _labels_from(self, stage: Stage, network: nn.Module, training: Cohorts) -> Cache:
         """Masks for the cases that have none. Arms that share a teacher share these too."""
-        if stage.name not in self._labelled_by or self._labelled_by[stage.name][0] is not network:
-            role, masks = self._roles[stage.stream], self._scans.part(stage.name)
-            decision = harmless_decision(
-                (self._masks[case] for case in training[LABELLED]), role.architecture.outputs - 1
-            )
-            for case in training[TAUGHT]:
-                masks[case] = Guess.of(self._probabilities(role, as_function(network), case)).mask(decision)
-            self._labelled_by[stage.name] = network, masks
-        return self._labelled_by[stage.name][1]
+        role, classes = self._roles[stage.stream], len(self._data.labels.values)
+        decision = harmless_decision((self._masks[case] for case in training[LABELLED]), classes)
+        teacher = sha256(as_bytes(network.state_dict())).hexdigest()
+
+        def labelled(case: Case) -> dict[str, np.ndarray]:
+            return {"labels": Guess.of(self._probabilities(role, as_function(network), case)).mask(decision)}
+
+        masks = Cache(self._scans.folder, self._scans.contents, "labels")
+        for case in training[TAUGHT]:
+            masks.store(case, [self._scans.entries[case].name, teacher, decision.model_dump()], labelled)
+        return masks
 
     def _probabilities(self, role: _Role, network: Network, case: Case, withheld: Sequence[str] = ()) -> np.ndarray:
         scans = self._scans[case][self._preparation.channels_of(role.reading.columns)]
@@ -192,7 +200,7 @@ class SegmentExperiment(Experiment):
             found = self._probabilities(role, network, case, [column for column in optional if column not in given])
             geometry, reference = self._geometry[case], np.array(self._references[case])
             guess = Guess.of(found, geometry.prepared, geometry.own)
-            outputs.append(Output.of(guess, reference, geometry.own, len(found) - 1, in_mm=geometry.in_mm))
+            outputs.append(Output.of(guess, reference, geometry.own, len(found), in_mm=geometry.in_mm))
         return outputs
 
     def gallery(self, count: int, *, is_saved: bool) -> Mapping[int, str]:
@@ -230,4 +238,4 @@ class SegmentExperiment(Experiment):
 
     def methods(self, stages: Sequence[Stage]) -> str:
         networks = {name: describe_network(role.architecture, role.source) for name, role in self._roles.items()}
-        return describe_methods(self._settings, self._data, stages, networks, self._stand_ins)
+        return describe_methods(self._settings, self._data, stages, networks)

@@ -107,4 +107,9 @@ def lesson(
         }
 
     update = Update(segmenter.unet, teaching or segmentation_loss, learning_rate, WEIGHT_DECAY, anneal=True)
-    return Lesson(draw, augment, [update], segmenter)
+    notes = [
+        f"In folds where the two looked alike around lesions, the student got '{other}' in place of '{column}' in"
+        f" {STAND_IN_CHANCE:.0%} of its training patches."
+        for column, other in (teaching.stand_ins if teaching else {}).items()
+    ]
+    return Lesson(draw, augment, [update], segmenter, notes=notes)

@@ -8,15 +8,10 @@ from locum.tasks.segment.data import TAUGHT, Data
 from locum.tasks.segment.patches import ON_LESION
 from locum.tasks.segment.presets import PRESETS, TRANSFER_WEIGHT, TRANSFERS
 from locum.tasks.segment.settings import SegmentSettings
-from locum.tasks.segment.standins import STAND_IN_CHANCE
 
 
 def describe_methods(
-    settings: SegmentSettings,
-    data: Data,
-    stages: Sequence[Stage],
-    networks: Mapping[str, str],
-    stand_ins: Mapping[str, str],
+    settings: SegmentSettings, data: Data, stages: Sequence[Stage], networks: Mapping[str, str]
 ) -> str:
     preset, kinds = PRESETS[settings.preset], {stage.kind for stage in stages}
     streams = dict.fromkeys(stage.stream for stage in stages)
@@ -39,11 +34,6 @@ def describe_methods(
             f"The student's added {TRANSFER_WEIGHT:g} times the cross-entropy to the frozen teacher's output for the"
             " same augmented patch, in half of each batch."
         )
-    sentences += [
-        f"In folds where the two looked alike around lesions, the student got '{other}' in place of '{own}' in"
-        f" {STAND_IN_CHANCE:.0%} of its training patches."
-        for own, other in stand_ins.items()
-    ]
     if kinds & TRANSFERS.keys():
         sentences.append(
             f"Transfer added {TRANSFER_WEIGHT:g} times the cross-entropy to the frozen teacher's output and the mean"

@@ -12,6 +12,7 @@ from locum.evidence.segmentation import components, dice
 from locum.images.geometry import regrid
 from locum.tasks.segment.description import Decision, Rule
 from locum.tasks.segment.labels import UNKNOWN
+from locum.tasks.segment.windows import CERTAIN
 
 # In percent, and whether of the scan's own peak. Here and in RULES, earlier ones are preferred.
 CUTS = (*((cut, False) for cut in (50, 35, 65, 20, 80, 10, 5, 2)), *((cut, True) for cut in (55, 40, 25, 15)))
@@ -36,21 +37,31 @@ class Guess:
 
     @classmethod
     def of(cls, probabilities: np.ndarray, grid: Grid | None = None, onto: Grid | None = None) -> "Guess":
-        """Moves the probabilities from their `grid` `onto` another, a class at a time to spare memory."""
-        shape = onto.shape if onto else probabilities.shape[1:]
-        total, best, classes = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape, np.uint8)
-        for number, chance in enumerate(probabilities[1:], 1):
-            if grid and onto:
-                chance = regrid(chance, grid.affine, onto.affine, onto.shape)
-            total += chance
-            classes[chance > best] = number
-            np.maximum(best, chance, out=best)
-        smooth = ndimage.gaussian_filter(probabilities[1:].sum(axis=0, dtype=np.float32), SMOOTHING)
-        smooth /= max(ndimage.gaussian_filter(smooth, PEAK_SMOOTHING).max(), LEAST_PEAK)
-        if grid and onto:
-            smooth = regrid(smooth, grid.affine, onto.affine, onto.shape)
-        percent, relative = (np.rint(100 * each.clip(0, 1)).astype(np.uint8) for each in (total, smooth))
-        return cls(percent, classes * (np.maximum(percent, relative) >= LOWEST_CUT), relative)
+        """Moves what `windows.probabilities` gave from its `grid` `onto` another, a class at a time to spare memory."""
+
+        def moved(values: np.ndarray) -> np.ndarray:
+            values = values.astype(np.float32, copy=False)
+            return regrid(values, grid.affine, onto.affine, onto.shape) if grid and onto else values
+
+        def in_percent(values: np.ndarray, whole: float) -> np.ndarray:
+            values *= 100 / whole
+            return np.rint(values, out=values).clip(0, 100, out=values).astype(np.uint8)
+
+        total = probabilities.sum(axis=0, dtype=np.float32)
+        percent = in_percent(moved(total.copy()), CERTAIN)
+        ndimage.gaussian_filter(total, SMOOTHING, output=total)
+        peak = max(float(ndimage.gaussian_filter(total, PEAK_SMOOTHING).max()), LEAST_PEAK * CERTAIN)
+        relative = in_percent(moved(total), peak)
+        del total
+
+        classes = (np.maximum(percent, relative) >= LOWEST_CUT).view(np.uint8)
+        if len(probabilities) > 1:
+            best = moved(probabilities[0])
+        for number, parts in enumerate(probabilities[1:], 2):
+            chance = moved(parts)
+            classes[(chance > best) & (classes > 0)] = number
+            best = np.maximum(best, chance, out=chance)
+        return cls(percent, classes, relative)
 
     def mask(self, decision: Decision) -> np.ndarray:
         mask = np.zeros_like(self.classes)
@@ -61,9 +72,9 @@ class Guess:
 
     def uncertainty(self) -> float:
         """One minus the Dice that the network itself expects, were its probabilities right."""
-        likely = self.chance[self.chance >= NEGLIGIBLE] / 100
-        chosen = likely[likely >= 0.5]
-        return 1 - dice(float(chosen.sum()), len(chosen), float(likely.sum()))
+        likely = self.chance[self.chance >= NEGLIGIBLE]
+        chosen = likely[likely >= 50]
+        return 1 - dice(float(chosen.sum() / 100), len(chosen), float(likely.sum() / 100))
 
     def trials(self, reference: np.ndarray, classes: int) -> np.ndarray:
         """Dice under every choice, as cuts × rules × classes."""

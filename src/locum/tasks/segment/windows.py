@@ -1,7 +1,7 @@
 """Runs networks over a whole scan, in sliding windows where it is too large for one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -14,27 +14,55 @@ from locum.tasks.segment.settings import SIDE_MULTIPLE
 FLAT_WINDOW = 3  # In patches. A 2D network is convolutional, so it can take more than it was trained on at once.
 STRIDE = 0.5  # Of a window.
 VOXELS_AT_ONCE = 2**17
+CERTAIN = 255
 
 
 def probabilities(networks: Sequence[Network], scans: np.ndarray, plan: Architecture) -> np.ndarray:
-    """The networks' mean, as classes × slices × rows × columns. A window counts most at its centre."""
+    """The networks' mean for each foreground class, as classes × slices × rows × columns, in parts of `CERTAIN`.
+
+    Bytes, and one slab of sums at a time, keep a large scan with many classes within a laptop's memory.
+    """
     shape = scans.shape[1:]
     reach = plan.patch if plan.volumetric else (1, FLAT_WINDOW * plan.patch[1], FLAT_WINDOW * plan.patch[2])
     rounded = (reach[0], *(SIDE_MULTIPLE * math.ceil(side / SIDE_MULTIPLE) for side in shape[1:]))
     window = np.minimum(reach, rounded)
-    corners = list(product(*map(_starts, shape, window)))
+    # A window counts most at its centre.
     weight = math.prod(np.ix_(*(np.hanning(side + 2)[1:-1].astype(np.float32) + 1e-3 for side in window)))
-    beyond = np.array([plan.context, 0, 0])
 
-    total = np.zeros((plan.outputs, *np.maximum(shape, window)), np.float32)
+    result = np.empty((plan.outputs - 1, *shape), np.uint8)
+    slab, top = np.zeros((plan.outputs, window[0], *np.maximum(shape, window)[1:]), np.float32), 0
+
+    def move_down_to(bottom: int) -> None:
+        """No later window reaches above it, so the slices there are final."""
+        for number in range(top, bottom):
+            sums = slab[:, number % window[0]]
+            result[:, number] = as_parts(sums[1:] / sums.sum(axis=0))[:, : shape[1], : shape[2]]
+            sums[:] = 0
+
+    for (first, row, column), found in _in_windows(networks, scans, window, plan.context):
+        move_down_to(first)
+        top, weighted = first, weight * found
+        for depth in range(window[0]):
+            slab[:, (first + depth) % window[0], row : row + window[1], column : column + window[2]] += weighted[
+                :, depth
+            ]
+    move_down_to(shape[0])
+    return result
+
+
+def as_parts(chances: np.ndarray) -> np.ndarray:
+    return np.rint(CERTAIN * chances).astype(np.uint8)
+
+
+def _in_windows(
+    networks: Sequence[Network], scans: np.ndarray, window: np.ndarray, context: int
+) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """Each window's corner and the networks' sum there, from the first slice to the last."""
+    corners, beyond = list(product(*map(_starts, scans.shape[1:], window))), np.array([context, 0, 0])
     at_once = max(1, VOXELS_AT_ONCE // math.prod(window))
     for batch in (corners[start : start + at_once] for start in range(0, len(corners), at_once)):
         windows = np.stack([cut(scans, corner - beyond, window + 2 * beyond) for corner in batch])
-        for corner, found in zip(batch, np.sum([network(windows)[0] for network in networks], axis=0), strict=True):
-            total[:, *map(slice, corner, corner + window)] += weight * found
-    total = total[:, *map(slice, shape)]
-    total /= total.sum(axis=0)
-    return total
+        yield from zip(batch, np.sum([network(windows)[0] for network in networks], axis=0), strict=True)
 
 
 def _starts(side: int, window: int) -> list[int]:

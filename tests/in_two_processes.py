@@ -1,0 +1,79 @@
+"""What each process of test_distributed.py runs."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+import locum
+from locum.cli.console import Lines
+from locum.networks.classifier import Classifier
+from locum.networks.vit import VisionTransformer
+from locum.study import outputs, stages
+from locum.tasks.classify.description import Architecture
+from locum.tasks.classify.lessons import Restorer
+from locum.training.hardware import make_fabric
+from locum.training.loop import Lesson, Training, Update
+
+
+def mae_step(fabric, share):
+    """The weights and gradients after one step on this `share` of four scans."""
+    random, shape = np.random.default_rng(0), (8, 16, 16)
+    batch = {
+        "scans": random.standard_normal((4, 1, *shape), np.float32),
+        "visible": random.random((4, 4)).argsort()[:, 2:],
+    }
+    torch.manual_seed(0)
+    plan = Architecture(
+        network="vit", encoder=None, width=16, depth=1, channels=1, shape=shape, kind="volume", classes=1
+    )
+    network = Restorer(Classifier(VisionTransformer(1, shape, 16, 1), 1), plan)
+    update = Update(network, lambda network, batch, done: network(**batch)[0], 1e-3, 0.05, anneal=False)
+    lesson = Lesson(lambda random: {name: each[share] for name, each in batch.items()}, dict, [update], network)
+    list(Training(lesson, 1, 0, fabric))
+    return {f"{name} gradient": each.grad for name, each in network.named_parameters()} | network.state_dict()
+
+
+def doom_the_second_process():
+    take = Training._take
+
+    def counted(self, step):
+        if step == 3 and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return take(self, step)
+
+    Training._take = counted
+
+
+def list_each_score(log):
+    write_sealed = outputs.write_sealed
+
+    def listed(path, content):
+        with log.open("a") as file:
+            print(path, os.environ["RANK"], file=file)
+        write_sealed(path, content)
+
+    outputs.write_sealed, outputs.CASES_A_FILE = listed, 1
+
+
+if __name__ == "__main__":
+    folder, dies = Path(sys.argv[1]), sys.argv[2] == "dies"
+    stages.CHECKPOINT_SECONDS = 0
+    list_each_score(folder / "scored.txt")
+    if dies:
+        doom_the_second_process()
+    else:
+        fabric = make_fabric("cpu", "fp32")
+        save_file(
+            mae_step(fabric, slice(fabric.global_rank, None, 2)), folder / f"step-{fabric.global_rank}.safetensors"
+        )
+    try:
+        for task, settings in json.loads((folder / "studies.json").read_text()).items():
+            locum.train(task, **settings, out=folder / task, progress=Lines())
+    except locum.InputError as error:
+        sys.exit(str(error))
