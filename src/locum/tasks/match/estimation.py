@@ -11,6 +11,7 @@ from locum.tasks.match.transform import Transform, bells, monomials, moved
 LEAST_MATCHES = 4
 ROUGHLY, CLOSELY = 14, 4  # How near a right match lies to a similarity, and to a model that follows the retina.
 RESELECTIONS = (ROUGHLY, 10, 7, 5, CLOSELY, CLOSELY)
+LOCAL_RESELECTIONS = (20, ROUGHLY, 10, 7, 5, CLOSELY)
 DRAWS = 5000
 STIFFNESS = 0.02  # A ridge on the squared terms, so that a small overlap does not bend the rest.
 GRID, LOCAL_STIFFNESS = 9, 0.5  # Local shifts to a side. Too few to follow a single lesion.

@@ -43,7 +43,7 @@ PRESETS = {
         contrastive=True,
         learning_rates={"teacher": 4e-3, "student": 2e-3},
         epochs=None,
-        method=Method(side=704, enhancement="flattened", radius=4, threshold=0, ratio=0.98, geometry="refined"),
+        method=Method(side=704, enhancement="flattened", radius=2, threshold=0, ratio=0.98, geometry="refined"),
     ),
     "paper": Preset(
         light=False,

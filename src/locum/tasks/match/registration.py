@@ -10,10 +10,12 @@ from locum.tasks.match.correlation import Support, refine
 from locum.tasks.match.description import Method
 from locum.tasks.match.estimation import (
     CLOSELY,
+    LOCAL_RESELECTIONS,
     RESELECTIONS,
     least_median_homography,
     misses,
     refit,
+    refit_locally,
     robust_homography,
 )
 from locum.tasks.match.features import Features, Finder, match
@@ -21,6 +23,7 @@ from locum.tasks.match.preparation import Retina, shift
 from locum.tasks.match.transform import Transform, moved
 
 LEAST_INLIERS = 6
+FURTHEST_SHIFT = 30  # Of the retina itself, in working pixels. Keypoints can follow it further than patches can.
 LEAST_AGREEING, LEAST_AGREEMENT = 25, 0.17  # Patches, and their share of the overlap's. Different eyes reach a tenth.
 MOST_ZOOM, MOST_STRETCH = 3, 2
 RETRIES = (  # Degrees and zoom, beyond what a network was trained to ignore.
@@ -85,7 +88,9 @@ def _from_matches(
     so_far = partial(Registration, in_own_pixels(homography), in_own_pixels(quadratic))
     if inliers(quadratic) < LEAST_INLIERS:
         return so_far(None, inliers(quadratic), None, f"{TOO_FEW} {UNRELATED}")
-    refined, support = refine(quadratic, fixed, moving)
+    near = misses(quadratic, *matches) < FURTHEST_SHIFT
+    local = refit_locally(quadratic, matches[0][near], matches[1][near], LOCAL_RESELECTIONS)
+    refined, support = refine(local, fixed, moving)
     result, refusal = homography if is_papers else refined, _refusal(refined, support, fixed, moving)
     return so_far(None if refusal else in_own_pixels(result), inliers(result), support, refusal)
 

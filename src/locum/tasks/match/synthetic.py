@@ -20,27 +20,31 @@ def second_visit(pixels: np.ndarray, kind: str, random: np.random.Generator) -> 
     field, width = filled(corners, shape).astype(np.float32), float(np.ptp(corners, axis=0).max())
     transform = _known_warp(corners, kind, random)
 
-    def blurred(values: np.ndarray, share: float) -> np.ndarray:
-        return cv2.GaussianBlur(values, (0, 0), share * width)
-
-    def noise(knots: int) -> np.ndarray:
-        return cv2.resize(random.standard_normal((knots, knots), np.float32), shape[::-1], None, 0, 0, cv2.INTER_CUBIC)
-
     # What the first visit did not see is made up from its mirror image.
-    seen = (2 * blurred(warp(field, transform.to_fixed, shape), 0.01) - 1).clip(0)
+    seen = (2 * cv2.GaussianBlur(warp(field, transform.to_fixed, shape), (0, 0), 0.01 * width) - 1).clip(0)
     seen_part, mirrored = np.atleast_3d(warp(fixed, transform.to_fixed, shape)), np.atleast_3d(fixed[::-1])
-    moving = mirrored + seen[..., None] * (seen_part - mirrored)
-    light = np.exp(0.15 * noise(4)) + 0.01 * noise(min(shape))
-    if kind == CHANGED:
-        exudates, bleeds = (noise(150) + noise(8) - 2.6).clip(0, 1), (2 * noise(30) - 3.6).clip(0, 1)
-        light *= 1 + 0.5 * exudates - 0.4 * bleeds
-    moving = blurred(moving, random.uniform(0.0005, 0.003 if kind == CHANGED else 0.001)).reshape(moving.shape)
-    moving = (moving * (light * field)[..., None]).reshape(fixed.shape)
+    moving = (mirrored + seen[..., None] * (seen_part - mirrored)) * field[..., None]
+    moving = worsened(moving.reshape(fixed.shape), int(kind == CHANGED), random)
 
     shared = np.argwhere(seen * field > 0.5)
     points = random.choice(shared if len(shared) else np.argwhere(field), CONTROL_POINTS)[:, ::-1].astype(float)
     scans = {"fixed": Scan("photograph", fixed), "moving": Scan("photograph", moving)}
     return Pair(scans, transform.to_fixed(points), points, FIRE_FIELD / width)
+
+
+def worsened(pixels: np.ndarray, grade: int, random: np.random.Generator) -> np.ndarray:
+    """In other light. Each `grade` above 0 adds blur, noise, exudates and bleeds, none of them made as in training."""
+    shape = pixels.shape[:2]
+
+    def noise(knots: int) -> np.ndarray:
+        return cv2.resize(random.standard_normal((knots, knots), np.float32), shape[::-1], None, 0, 0, cv2.INTER_CUBIC)
+
+    light = np.exp(0.15 * noise(4)) + 0.01 * max(grade, 1) * noise(min(shape))
+    if grade:
+        exudates = (noise(150) + noise(8) - 3 + 0.4 * grade).clip(0, 1)
+        light *= 1 + 0.5 * exudates - 0.4 * (2 * noise(30) - 4 + 0.4 * grade).clip(0, 1)
+    blurred = cv2.GaussianBlur(pixels.astype(np.float32), (0, 0), max(shape) * max(0.0015 * grade, 0.0007))
+    return (np.atleast_3d(blurred) * light[..., None]).reshape(pixels.shape)
 
 
 def _known_warp(corners: np.ndarray, kind: str, random: np.random.Generator) -> Transform:

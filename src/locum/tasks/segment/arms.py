@@ -8,7 +8,7 @@ from locum.tasks.segment.presets import TRANSFERS, Preset
 
 PASSES = {False: 3.5, True: 100}  # Over every voxel of the training cases, by whether there is a GPU.
 USUAL_STEPS = {False: (1000, 10_000), True: (5000, 50_000)}  # The least and the most.
-TEACHER_SHARE = 0.55  # Of the steps. With more to go on, it learns sooner.
+TEACHER_SHARE = 0.8  # Of the steps. With more to go on, it learns sooner.
 PATCHES, BLOCKS = 16, 2  # In a batch, in 2D and in 3D.
 
 
