@@ -63,7 +63,7 @@ def test_every_fault_comes_at_once(phantoms, taught, tmp_path, refusal):
         ({"arms": "studnet"}, "Did you mean 'student'?"),
         ({"minutes": 5}, "Give one"),
         ({"folds": 0}, "--folds 0"),
-        ({"fold": 3}, "Did you mean 'folds'?"),
+        ({"repeat": 3}, "Did you mean 'repeats'?"),
         ({"device": "cuda:63"}, "not available"),
         ({"weights": "gone.safetensors"}, "--weights: gone.safetensors is missing"),
         ({"weights": "resnet81"}, "resnet81"),

@@ -47,7 +47,10 @@ def test_its_scans_may_not_be_tested_on_then_or_later(pretrained, phantoms, tmp_
 
 def test_a_vit_learns_to_fill_in_scans_that_it_never_saw(phantoms, tmp_path):
     settings = {"inputs": "mri", "network": "vit", "width": 32, "depth": 1, "size": "4,32,32", "learning_rate": 0.003}
-    run = locum.train("pretrain", phantoms / "new.csv", **settings, folds=2, steps=200, out=tmp_path / "mae")
-    assert run.metrics["arms"]["pretrain"]["masked_error"]["value"] < 0.7  # Guessing the mean gives about 1.
+    errors = []
+    for steps in (1, 200):
+        run = locum.train("pretrain", phantoms / "new.csv", **settings, folds=2, steps=steps, out=tmp_path / str(steps))
+        errors.append(run.metrics["arms"]["pretrain"]["masked_error"])
+    assert errors[1]["high"] < errors[0]["low"]
     later = locum.train("classify", phantoms / "mri.csv", **STUDY, init=run.model, preset="paper", out=tmp_path / "run")
     assert later.metrics["arm_details"]["baseline"]["steps"] == [2]

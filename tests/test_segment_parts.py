@@ -33,7 +33,7 @@ from locum.tasks.segment.labels import UNKNOWN, Labels
 from locum.tasks.segment.layout import plan_layout
 from locum.tasks.segment.patches import can_mirror
 from locum.tasks.segment.phantoms import head
-from locum.tasks.segment.postprocessing import Guess, best_decision, harmless_decision
+from locum.tasks.segment.postprocessing import CUTS, RULES, Guess, best_decision, harmless_decision
 from locum.tasks.segment.presets import transferred_layers
 from locum.tasks.segment.settings import SegmentSettings
 from locum.tasks.segment.windows import as_parts, probabilities
@@ -172,18 +172,12 @@ def test_post_processing_is_chosen_by_what_the_masks_are_like():
     assert [harmless_decision([mask], 1).rules for mask in (one, both)] == [["largest"], ["large"]]
 
 
-def test_a_rule_that_would_empty_a_faint_case_is_not_chosen_for_a_small_gain():
-    def trials(lesion, false):
-        chance = np.zeros((1, 20, 40), np.float32)
-        chance[0, :10, :10], chance[0, :10, 30 : 30 + false] = lesion, 0.6
-        return Guess.of(as_parts(chance[None])).trials(((chance > 0) & (np.arange(40) < 20)).astype("u1"), 1)
+def test_the_one_rule_that_can_empty_a_mask_is_chosen_only_for_a_clear_gain():
+    def chosen(confident):
+        dices = {"all": 0.6, "large": 0.7, "largest": 0.7, "confident": confident}
+        return best_decision([np.tile([[dices[rule]] for rule in RULES], (len(CUTS), 1, 1))]).rules
 
-    def only_at_half(each):
-        return np.repeat(each[:1], len(each), axis=0)[:, [0, 0, 0, 3]]
-
-    sure, faint = only_at_half(trials(0.99, 5)), only_at_half(trials(0.7, 0))
-    assert best_decision([sure] * 7).rules == ["confident"]
-    assert best_decision([sure] * 7 + [faint]).rules == ["all"]
+    assert (chosen(0.701), chosen(0.72)) == (["large"], ["confident"])
 
 
 def test_an_organ_that_keeps_to_one_side_is_not_mirrored():

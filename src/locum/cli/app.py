@@ -187,6 +187,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A name that the console can't show must not end the command.
     warnings.filterwarnings("ignore", module="pydicom|highdicom")  # About tags that have no bearing on the pixels.
+    warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Its successor is in the newest PyTorch only.
     if "train" in sys.argv:  # Building every task's options would double the time that other help takes.
         from locum.cli.train import add_commands
 

@@ -102,6 +102,6 @@ def write_demo(folder: Path) -> tuple[Json, Path]:
         "crop": 128,
         "width": 12,
         "teacher_width": 8,
-        "steps": 30,
+        "steps": 60,
     }
     return settings, folder / "new-cases.csv"

@@ -56,7 +56,7 @@ class MatchPredictor(Predictor):
             points = read_points(row.path(POINTS), "moving_", moving.shape) if row[POINTS] else None
         found = register_photographs(fixed, moving, finder(networks[0], self._described), self._described, retries=True)
         if not (found.transform and found.support):
-            raise InputError(f"{row.place()}: not registered, as {found.refusal}")
+            raise InputError(f"{row.place()}: not registered: {found.refusal}")
 
         warped = pictures.warped(moving, found.transform, fixed.shape)
         cells: Json = {

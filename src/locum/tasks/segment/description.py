@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from locum.cohort.preparation import Preparation
 from locum.tasks.segment.labels import Labels
 
-Rule = Literal["all", "large", "largest", "confident"]
+Rule = Literal["all", "large", "largest", "confident"]  # The last can empty a mask, so it loses ties.
 
 
 class Architecture(BaseModel):

@@ -112,12 +112,8 @@ def plain_decision(classes: int) -> Decision:
 
 
 def best_decision(trials: Sequence[np.ndarray]) -> Decision:
-    """The plainest threshold and rules that come within `LEAST_GAIN` of the best mean Dice.
-
-    A rule is charged a whole point for each case where it throws away all that was found.
-    """
-    dices = np.array(trials)
-    mean = np.mean(dices - ((dices == 0) & (dices[:, :, :1] > 0)), axis=0)
+    """The plainest threshold and rules that come within `LEAST_GAIN` of the best mean Dice."""
+    mean = np.mean(trials, axis=0)
 
     def first_good(scores: np.ndarray) -> int:
         return int(np.argmax(scores >= scores.max() - LEAST_GAIN))
