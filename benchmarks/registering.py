@@ -14,7 +14,7 @@ import locum
 from locum.cohort.patients import Case
 from locum.cohort.table import Row, read_table
 from locum.errors import Problems
-from locum.model.saved import SHIPPED_RETINA
+from locum.model.manifest import SHIPPED_RETINA
 from locum.tasks.contract import Network
 from locum.tasks.match.description import Description
 from locum.tasks.match.features import finder

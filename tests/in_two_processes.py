@@ -17,8 +17,8 @@ from locum.networks.vit import VisionTransformer
 from locum.study import outputs, stages
 from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.lessons import Restorer
-from locum.training.hardware import make_fabric
 from locum.training.loop import Lesson, Training, Update
+from locum.training.processes import make_fabric
 
 
 def mae_step(fabric, share):

@@ -21,9 +21,9 @@ from locum.tasks.anomaly.lesions import list_lesions
 from locum.tasks.anomaly.postprocessing import score_of
 from locum.tasks.anomaly.sampling import dropout_factors, synthesise
 from locum.tasks.anomaly.trials import THRESHOLDS, Trials, choose_threshold
-from locum.training.hardware import make_fabric
 from locum.training.loop import Lesson, Training, Update
 from locum.training.losses import adversarial_loss, laplace_scale_loss
+from locum.training.processes import make_fabric
 
 SHAPE = (4, 40, 40)
 EVERYWHERE = np.ones(SHAPE, bool)

@@ -14,8 +14,7 @@ from in_two_processes import mae_step
 from safetensors.torch import load_file
 from survival import STUDIES, tiny_study
 
-from locum.training.hardware import make_fabric
-from locum.training.processes import is_first, launched
+from locum.training.processes import is_first, launched, make_fabric
 
 
 def launch(folder, mode):

@@ -16,7 +16,7 @@ from locum.tasks.classify.architecture import Blueprint
 from locum.tasks.classify.preparation import Crop, Input, Preparation
 from locum.training import weights
 from locum.training.augmentation import move, thin
-from locum.training.hardware import make_fabric
+from locum.training.processes import make_fabric
 
 
 def blueprint(network, source="none", width=None, kind="volume", channels=1, shape=(4, 32, 32), depth=12):

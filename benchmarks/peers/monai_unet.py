@@ -74,7 +74,9 @@ def train(dataset: str, folder: str, minutes: str, seed: str) -> None:
 def predict(folder: str, images: str, out: str, mirroring: str) -> None:
     unet = network().eval()
     unet.load_state_dict(load_file(Path(folder, "unet.safetensors")))
-    read = transforms.Compose([transforms.LoadImage(ensure_channel_first=True), transforms.NormalizeIntensity(nonzero=True)])
+    read = transforms.Compose(
+        [transforms.LoadImage(ensure_channel_first=True), transforms.NormalizeIntensity(nonzero=True)]
+    )
     Path(out).mkdir()
     for path in Path(images).iterdir():
         image = read(path).as_tensor()[None]

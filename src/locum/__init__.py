@@ -7,18 +7,30 @@ from locum.errors import InputError, InputWarning
 
 if TYPE_CHECKING:
     from locum.images.reading import read
+    from locum.model.exporting import export
     from locum.model.saved import load_model, register
     from locum.study.evaluation import evaluate
     from locum.study.run import train
     from locum.tasks.match.transform import load_transform
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "InputWarning", "evaluate", "load_model", "load_transform", "read", "register", "train"]
+__all__ = [
+    "InputError",
+    "InputWarning",
+    "evaluate",
+    "export",
+    "load_model",
+    "load_transform",
+    "read",
+    "register",
+    "train",
+]
 
 # Imported on first use, so that `locum --help` does not wait for PyTorch.
 _HOMES = {
     "read": "locum.images.reading",
     "load_model": "locum.model.saved",
+    "export": "locum.model.exporting",
     "register": "locum.model.saved",
     "load_transform": "locum.tasks.match.transform",
     "evaluate": "locum.study.evaluation",

@@ -1,12 +1,17 @@
 """How long work tells its caller where it is."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from os import cpu_count
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def usable_cores() -> int:
+    """A cluster's job may have far fewer than its node."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def duration(seconds: float) -> str:
@@ -31,7 +36,7 @@ class Progress:
         """Does `work` on every item, as one phase. Threads suffice: decoding and resampling release the GIL."""
         self.begin(label, len(items))
         results = []
-        with ThreadPoolExecutor(min(8, cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(8, usable_cores())) as pool:
             for result in pool.map(work, items):
                 results.append(result)
                 self.advance()

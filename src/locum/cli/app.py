@@ -1,5 +1,6 @@
 """The `locum` command. Each subcommand imports what it needs, so that help comes at once."""
 
+import gc
 import io
 import shlex
 import sys
@@ -28,6 +29,7 @@ app.add_typer(train, name="train")
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder, such as RUN/model.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the results.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[str, typer.Option(metavar="bf16|fp32", help="auto is bf16 for segment, where that is fast.")]
 
 
 @app.command()
@@ -107,6 +109,7 @@ def predict(
     saliency: Annotated[bool, typer.Option("--saliency", help="Also write a map of where the model looked.")] = False,
     synthetic: Annotated[bool, typer.Option("--synthetic", help="Also write the synthetic healthy image.")] = False,
     device: Device = "auto",
+    precision: Precision = "auto",
 ) -> None:
     """Predict new cases with a saved model."""
     scans = dict(each.split("=", 1) for each in image or [] if "=" in each)
@@ -115,7 +118,7 @@ def predict(
     with showing_progress() as progress:
         from locum.model.saved import load_model
 
-        results = load_model(model, device).predict(
+        results = load_model(model, device, precision).predict(
             table or scans, out, saliency=saliency, synthetic=synthetic, progress=progress
         )
     _conclude(results, "Predicted", "cases", out)
@@ -136,7 +139,8 @@ def register(
     if (pairs and files) or not (pairs or moving):
         raise InputError("Give either FIXED and MOVING, with any --points, or --pairs TABLE.")
     with showing_progress() as progress:
-        from locum.model.saved import SHIPPED_RETINA, load_matcher
+        from locum.model.manifest import SHIPPED_RETINA
+        from locum.model.saved import load_matcher
 
         results = load_matcher(model or SHIPPED_RETINA, device).predict(pairs or files, out, progress=progress)
     _conclude(results, "Registered", "pairs", out)
@@ -163,16 +167,36 @@ def evaluate(
     subgroups: Annotated[str, typer.Option(metavar="COLUMNS", help="Break the results down by these columns.")] = "",
     allow_seen: Annotated[bool, typer.Option("--allow-seen", help="Score scans that it was trained on, too.")] = False,
     device: Device = "auto",
+    precision: Precision = "auto",
 ) -> None:
     """Score a saved model on an outside table."""
     with showing_progress() as progress:
         from locum.study import evaluation
 
         findings = evaluation.evaluate(
-            model, table, out, label=label, subgroups=subgroups, allow_seen=allow_seen, device=device, progress=progress
+            model,
+            table,
+            out,
+            label=label,
+            subgroups=subgroups,
+            allow_seen=allow_seen,
+            device=device,
+            precision=precision,
+            progress=progress,
         )
     print_findings(findings)
     print(f"\nReport: {out / 'report.html'}")
+
+
+@app.command()
+def export(model: ModelFolder, out: Out) -> None:
+    """Write a model as ONNX, to predict on a computer without PyTorch."""
+    with showing_progress() as progress:
+        from locum.model import exporting
+
+        exporting.export(model, out, progress=progress)
+    print(f"Export: {out}\nNext:   on the other computer, pip install -r {shlex.quote(str(out / 'requirements.txt'))}")
+    print("        and install Locum itself with pip's --no-deps. Use the export wherever a model folder goes.")
 
 
 @app.command()
@@ -184,6 +208,7 @@ def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder o
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Else the collector walks PyTorch's objects again and again as it is imported.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A name that the console can't show must not end the command.
     warnings.filterwarnings("ignore", module="pydicom|highdicom")  # About tags that have no bearing on the pixels.
@@ -202,3 +227,12 @@ def main() -> None:
         lines += [f"  and {count - most} more, which 'locum check' lists."] if count > most else []
         print(*lines, sep="\n", file=sys.stderr)
         sys.exit(2)
+    except ModuleNotFoundError as error:
+        print(
+            f"Error: this needs the package '{error.name}'. Install all of Locum, without --no-deps. An installation"
+            " without PyTorch can only predict and register, with a folder from 'locum export'.",
+            file=sys.stderr,
+        )
+        sys.exit(2)
+    finally:
+        gc.freeze()  # Nor need it walk them on the way out.

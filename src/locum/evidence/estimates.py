@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy  # It loads `stats` at first use, which prediction never comes to.
 
 from locum.evidence.classification import ratio
 from locum.evidence.significance import bootstrap_p, corrected_standard_error, corrected_t_p
@@ -95,7 +95,7 @@ def _tested(difference: Samples, folds: int, patients: int) -> Figures:
     if not np.isfinite(difference.value) or (len(by_fold) < 2 and not is_single):
         return difference.figures() | {"p": 1.0}
     levels, p_bootstrap = [1 - ALPHA / 2, POWER], bootstrap_p(resampled)
-    detectable = float(stats.norm.ppf(levels).sum() * resampled.std())
+    detectable = float(scipy.stats.norm.ppf(levels).sum() * resampled.std())
     if is_single:
         # Of n patients, all lean one way by chance in 2 / 2ⁿ of studies, and a bootstrap cannot see that.
         p = max(p_bootstrap, 2 * 0.5**patients)
@@ -104,7 +104,7 @@ def _tested(difference: Samples, folds: int, patients: int) -> Figures:
     same_direction = difference.value * by_fold.mean() > 0
     detectable = max(
         detectable,
-        stats.t.ppf(levels, len(by_fold) - 1).sum() * corrected_standard_error(by_fold, folds),
+        scipy.stats.t.ppf(levels, len(by_fold) - 1).sum() * corrected_standard_error(by_fold, folds),
     )
     return difference.figures() | {
         "p": max(p_bootstrap, p_folds) if same_direction else 1.0,

@@ -1,7 +1,7 @@
 """Two-sided tests of a difference between two arms."""
 
 import numpy as np
-from scipy import stats
+import scipy
 
 
 def bootstrap_p(differences: np.ndarray) -> float:
@@ -23,7 +23,7 @@ def corrected_t_p(differences: np.ndarray, folds: int) -> float:
     if len(differences) < 2:
         return 1.0
     error = corrected_standard_error(differences, folds)
-    return _two_sided(float(differences.mean()), error, stats.t(len(differences) - 1))
+    return _two_sided(float(differences.mean()), error, scipy.stats.t(len(differences) - 1))
 
 
 def delong_p(truth: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
@@ -31,15 +31,15 @@ def delong_p(truth: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
     positive, negative = np.sum(truth), np.sum(~truth)
 
     def placements(score: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rank = stats.rankdata(score)
+        rank = scipy.stats.rankdata(score)
         return (
-            (rank[truth] - stats.rankdata(score[truth])) / negative,
-            1 - (rank[~truth] - stats.rankdata(score[~truth])) / positive,
+            (rank[truth] - scipy.stats.rankdata(score[truth])) / negative,
+            1 - (rank[~truth] - scipy.stats.rankdata(score[~truth])) / positive,
         )
 
     of_positives, of_negatives = (one - other for one, other in zip(placements(first), placements(second), strict=True))
     variance = of_positives.var(ddof=1) / positive + of_negatives.var(ddof=1) / negative
-    return _two_sided(float(of_positives.mean()), float(np.sqrt(variance)), stats.norm())
+    return _two_sided(float(of_positives.mean()), float(np.sqrt(variance)), scipy.stats.norm())
 
 
 def holm(p_values: list[float]) -> list[float]:
@@ -50,7 +50,7 @@ def holm(p_values: list[float]) -> list[float]:
     return adjusted.clip(max=1).tolist()
 
 
-def _two_sided(difference: float, error: float, distribution: "stats.rv_continuous") -> float:
+def _two_sided(difference: float, error: float, distribution: "scipy.stats.rv_continuous") -> float:
     if abs(difference) < 1e-12:
         return 1.0
     return float(2 * distribution.sf(abs(difference) / error)) if error > 0 else 0.0

@@ -4,8 +4,9 @@ import hmac
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError, field_serializer
 
@@ -14,7 +15,9 @@ from locum.errors import InputError
 from locum.model.familiarity import Ranges
 
 MODEL_FORMAT = 1
-MANIFEST = "model.json"
+MANIFEST, CARD = "model.json", "README.md"
+SHIPPED_RETINA = "shipped-retina"  # In place of a folder, it names the model that comes with Locum.
+Location = str | PathLike[str]
 
 
 class SeenScans(BaseModel):
@@ -49,10 +52,15 @@ class Manifest(BaseModel):
     description: dict[str, Any]
     seen: SeenScans
     familiar: dict[str, Ranges]  # By column.
-    seen_before: list[SeenScans] = []  # By the pre-trained models that it started from.
+    seen_before: list[SeenScans] = []  # By the pre-trained models that it started from, or was taught by.
+    runtime: Literal["pytorch", "onnx"] = "pytorch"
 
     def has_seen(self, digest: str) -> bool:
         return any(each.includes(digest) for each in (self.seen, *self.seen_before))
+
+
+def find_model(given: Location) -> Path:
+    return Path(__file__).with_name("retina") if str(given) == SHIPPED_RETINA else Path(given)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -61,8 +69,8 @@ def read_manifest(folder: Path) -> Manifest:
     with checking(folder):
         manifest = Manifest.model_validate(content)
     for number in range(manifest.networks):
-        if not within(folder, network_file(folder, number)).is_file():
-            raise InputError(f"{network_file(folder, number)} is missing. Copy the model folder again.")
+        if not within(folder, file := network_file(folder, number, manifest.runtime)).is_file():
+            raise InputError(f"{file} is missing. Copy the model folder again.")
     return manifest
 
 
@@ -81,5 +89,5 @@ def checking(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder / MANIFEST} is damaged at {fault['loc']}: {fault['msg']}. Copy it again.") from error
 
 
-def network_file(folder: Path, number: int) -> Path:
-    return folder / f"network-{number}.safetensors"
+def network_file(folder: Path, number: int, runtime: str = "pytorch") -> Path:
+    return folder / f"network-{number}.{'onnx' if runtime == 'onnx' else 'safetensors'}"

@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from os import PathLike
 from pathlib import Path
-
-from safetensors import SafetensorError
 
 from locum.cohort.output import file_stem, write_csv
 from locum.cohort.table import Row, folded, read_table, row_of_scans
@@ -14,13 +11,10 @@ from locum.errors import InputError, Problems, StorageError, listed
 from locum.images.traits import Traits, traits_of
 from locum.model.familiarity import doubts
 from locum.model.journal import journal_in
-from locum.model.manifest import Manifest, checking, network_file, read_manifest
+from locum.model.manifest import SHIPPED_RETINA, Location, Manifest, checking, find_model, network_file, read_manifest
 from locum.progress import Progress
 from locum.tasks import find_task
-from locum.tasks.contract import Json, Network, Predictor, Task
-
-Location = str | PathLike[str]
-SHIPPED_RETINA = "shipped-retina"  # In place of a folder, it names the model that comes with Locum.
+from locum.tasks.contract import Json, Network, Predictor
 
 
 @dataclass(frozen=True)
@@ -122,15 +116,26 @@ class Model:
         return found
 
 
-def load_model(folder: Location, device: str = "auto") -> Model:
-    """Opens a model folder. It needs no network, and nothing in the folder is run as code."""
-    folder = Path(__file__).with_name("retina") if str(folder) == SHIPPED_RETINA else Path(folder)
+def load_model(folder: Location, device: str = "auto", precision: str = "auto") -> Model:
+    """Opens a model folder, or an export. It needs no network, and nothing in the folder is run as code."""
+    folder = find_model(folder)
     manifest = read_manifest(folder)
     task = find_task(manifest.task)
     with checking(folder):
         predictor = task.predictor(manifest.description)
-    files = (network_file(folder, number) for number in range(manifest.networks))
-    return Model(manifest, predictor, [load_network(task, manifest.description, file, device) for file in files])
+    if precision not in ("auto", "bf16", "fp32"):
+        raise InputError(f"--precision {precision} is unknown. Choose auto, bf16 or fp32.")
+    files = [network_file(folder, number, manifest.runtime) for number in range(manifest.networks)]
+    if manifest.runtime == "onnx":
+        if device not in ("auto", "cpu") or precision == "bf16":
+            raise InputError("An export runs on the CPU in fp32. Leave out --device and --precision.")
+        from locum.model.onnx_runtime import load_graph
+
+        return Model(manifest, predictor, [load_graph(file) for file in files])
+    from locum.model.pytorch import load_network
+
+    precision = "fp32" if precision == "auto" and not predictor.tolerates_bf16 else precision
+    return Model(manifest, predictor, [load_network(task, manifest.description, f, device, precision) for f in files])
 
 
 def load_matcher(folder: Location, device: str) -> Model:
@@ -155,17 +160,3 @@ def register(
     """
     files = {"fixed": fixed, "moving": moving} | ({"points": points} if points else {})
     return load_matcher(model, device).predict(files, out)[0]
-
-
-def load_network(task: Task, description: Json, file: Path, device: str) -> Network:
-    from safetensors.torch import load_file
-
-    from locum.networks.arrays import as_function
-    from locum.training.hardware import find_device, minding_memory
-
-    try:
-        network = task.network(description)
-        network.load_state_dict(load_file(file))
-    except (OSError, SafetensorError, RuntimeError, AssertionError, ValueError, MemoryError) as error:
-        raise InputError(f"{file} is missing, damaged or from another model. Copy the model folder again.") from error
-    return minding_memory()(as_function(network.to(find_device(device))))

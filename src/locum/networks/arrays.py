@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 
-def as_function(network: nn.Module) -> Callable[..., list[np.ndarray]]:
-    """Runs in fp32 wherever the network is, so that a result does not depend on the hardware's bf16."""
+def as_function(network: nn.Module, *, bf16: bool = False) -> Callable[..., list[np.ndarray]]:
+    """Runs wherever the network is. Arrays go in and come out in fp32."""
     network.eval()
     device = next(iter(network.state_dict().values())).device
 
     def function(*arrays: np.ndarray) -> list[np.ndarray]:
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             outputs = network(*(torch.tensor(array, dtype=torch.float32, device=device) for array in arrays))
-        return [output.cpu().numpy() for output in outputs]
+        return [output.float().cpu().numpy() for output in outputs]
 
     return function

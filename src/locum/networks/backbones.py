@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import timm
 import torch
 from torch import nn
 
@@ -12,6 +11,8 @@ from locum.networks.convolution import Conv3d
 
 def timm_features(name: str, channels: int, width: int | None, stages: tuple[int, ...] | None = None) -> Any:
     """A network cut after the last of these stages, with its weights named as published. `width` narrows a ResNet."""
+    import timm  # It takes seconds, which the networks that are not timm's are spared.
+
     # Only timm's own list: given a hub's address or a folder, it would download or read from there.
     if name not in timm.list_models():
         raise InputError(f"timm has no network named '{name}'.")

@@ -102,3 +102,6 @@ class NoKeypoints(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("nothing", torch.tensor(0.0))
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        return [pixels.mean()]

@@ -42,7 +42,7 @@ class SliceEncoder(Encoder):
         [features] = self.backbone.forward_intermediates(
             slices, indices=self.stage, stop_early=True, intermediates_only=True
         )
-        return features.unflatten(0, (len(scans), -1)).transpose(1, 2)
+        return features.unflatten(0, (scans.shape[0], -1)).transpose(1, 2)
 
     def pool(self, features: Tensor) -> Tensor:
         """Favours the centre, which the crop puts on what matters: the surroundings mostly tell patients apart."""

@@ -56,7 +56,7 @@ class Generator(nn.Module):
         if self.training:
             self._follow_mean(features.detach())
         features = features + injected.to(features.dtype) * (self.healthy_mean.to(features.dtype) - features)
-        by_sample = (-1, len(scans))
+        by_sample = (-1, scans.shape[0])
         for up, skip in zip(self.unet.decoder, reversed(skips), strict=True):
             coarse = functional.interpolate(up.narrow(features), skip.shape[2:])  # type: ignore[operator]
             joined = coarse.unflatten(0, by_sample) + up.lateral(skip)  # type: ignore[operator]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from locum.images.patches import SIDE_MULTIPLE
 from locum.networks.backbones import timm_features
 from locum.networks.convolution import Conv3d
 
 PLAIN_LEVELS = 5
-COARSEST = 16  # Every encoder here shrinks a slice by this much, so sides are multiples of it.
 DECODER_WIDEST = 128
 
 
@@ -84,7 +84,7 @@ class PretrainedLevels(Levels):
     def __init__(self, name: str, channels: int, width: int | None) -> None:
         super().__init__()
         shrinks = timm_features(name, channels, width).feature_info.reduction()
-        self.stages = tuple(stage for stage, shrink in enumerate(shrinks) if shrink <= COARSEST)
+        self.stages = tuple(stage for stage, shrink in enumerate(shrinks) if shrink <= SIDE_MULTIPLE)
         features = timm_features(name, channels, width, self.stages)
         self.backbone, self.widths, self.finest = features.model, features.feature_info.channels(), shrinks[0]
 
@@ -146,7 +146,7 @@ class UNet(nn.Module):
 
 
 class Segmenter(nn.Module):
-    """A trained U-Net's probabilities, averaged with the mirror image's if it was trained on those."""
+    """Gives a trained U-Net's probabilities, and whether it was trained on mirror images too."""
 
     mirrors: Tensor
 
@@ -156,15 +156,12 @@ class Segmenter(nn.Module):
         self.register_buffer("mirrors", torch.tensor(False))
 
     def forward(self, scans: Tensor) -> list[Tensor]:
-        seen = resized(scans, self.enlarged(scans.shape[3:]))
-        probabilities = self.unet(seen)[0].softmax(dim=1)
-        if self.mirrors:
-            probabilities = (probabilities + self.unet(seen.flip(-1))[0].softmax(dim=1).flip(-1)) / 2
-        return [resized(probabilities, scans.shape[3:])]
+        [logits] = self.unet(resized(scans, self.enlarged(scans.shape[3:])))
+        return [resized(logits.float().softmax(dim=1), scans.shape[3:]), self.mirrors.float()]
 
     def enlarged(self, sides: Sequence[int]) -> list[int]:
         """The rows and columns that the U-Net works on."""
-        return [2 * round(self.enlargement * side / 2) for side in sides]
+        return [side * round(8 * self.enlargement) // 8 for side in sides]  # In integers, which an export can follow.
 
 
 def resized(scans: Tensor, sides: Sequence[int]) -> Tensor:

@@ -12,7 +12,8 @@ from locum.cohort.patients import Case, link_patients
 from locum.cohort.table import LeftOut, Row, read_table, with_cells
 from locum.errors import InputError, Problems
 from locum.evidence.estimates import Outcomes
-from locum.model.saved import Location, Model, load_model
+from locum.model.manifest import Location
+from locum.model.saved import Model, load_model
 from locum.progress import Progress
 from locum.report.pages import write_report
 from locum.study.figures import INTERVALS, describe_cases, describe_scores, describe_subgroups, result_rows
@@ -29,6 +30,7 @@ def evaluate(
     subgroups: Sequence[str] = (),
     allow_seen: bool = False,
     device: str = "auto",
+    precision: str = "auto",
     progress: Progress | None = None,
 ) -> Json:
     """Writes metrics.json, report.html and results.csv to `out`, and gives the metrics.
@@ -39,7 +41,7 @@ def evaluate(
     out, problems = Path(out), Problems()
     subgroups = split_commas(subgroups)
     require_unused(out)
-    loaded = load_model(model, device)
+    loaded = load_model(model, device, precision)
     predictor, scorer, arm = loaded.predictor, loaded.predictor.scorer, loaded.manifest.arm
     answers, read = label or predictor.answers, read_table(Path(table), problems)
     answered = {row for row in read.rows if predictor.has_answer(row, answers)}

@@ -16,7 +16,7 @@ from locum.study.shortcuts import find_shortcuts
 from locum.study.study import Study
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Chart, Json
-from locum.training.hardware import describe
+from locum.training.processes import describe
 
 CURVE_POINTS = 25  # For each stage.
 TESTS = {

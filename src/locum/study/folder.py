@@ -18,8 +18,8 @@ from locum.errors import InputError
 from locum.evidence.estimates import Outcomes
 from locum.files import write_bytes, writing_to
 from locum.model.familiarity import Ranges, ranges_of
-from locum.model.manifest import MANIFEST, Manifest, SeenScans, network_file, read_manifest
-from locum.model.saved import load_network
+from locum.model.manifest import CARD, MANIFEST, Manifest, SeenScans, network_file, read_manifest
+from locum.model.pytorch import load_network
 from locum.progress import Progress
 from locum.report.pages import Pictured, write_cases, write_model_card
 from locum.study.crossvalidation import Trained, fold_decision
@@ -70,7 +70,7 @@ def write_model(study: Study, arm: Arm, decision: Json, findings: Json, progress
         write_bytes(network_file(draft, fold), as_bytes(Networks(study, Split(0, fold))[arm.stage].state_dict()))
     write_json(draft / MANIFEST, manifest.model_dump())
     is_same = _holds_the_same(model, draft)
-    card = (model if is_same else draft) / "README.md"
+    card = (model if is_same else draft) / CARD
     write_model_card(card, findings, find_task(study.task).predictor(manifest.description))
     with writing_to(model):
         if is_same:

@@ -15,7 +15,7 @@ from locum.progress import Progress
 from locum.study.study import Study
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Tested
-from locum.training.hardware import make_fabric
+from locum.training.processes import make_fabric
 
 LEAST_STEPS = 20  # Fewer hardly move a network from where it began.
 LONGEST_DEFAULT_SECONDS = 2 * 3600  # On a slow device, the default preset is shortened to this.

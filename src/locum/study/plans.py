@@ -16,8 +16,7 @@ from locum.study.planner import Plan, Scale, make_plan, scaled_plan
 from locum.study.study import WORK, Study
 from locum.tasks.arms import in_order
 from locum.tasks.contract import Json
-from locum.training.hardware import describe
-from locum.training.processes import by_first
+from locum.training.processes import by_first, describe
 
 PLAN, LOCK = "plan.json", "plan.lock"
 LIBRARIES = ("torch", "torchvision", "timm", "lightning-fabric", "monai", "numpy", "scipy", "scikit-image")

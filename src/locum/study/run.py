@@ -10,7 +10,7 @@ from locum.cohort.cache import Cache
 from locum.cohort.output import write_json
 from locum.errors import Problems
 from locum.files import locked
-from locum.model.saved import Location
+from locum.model.manifest import Location
 from locum.progress import Progress, duration
 from locum.report.pages import write_report
 from locum.study import folder
@@ -26,8 +26,8 @@ from locum.study.study import Study, choose_arms
 from locum.tasks import find_task
 from locum.tasks.contract import Json
 from locum.tasks.settings import StudySettings
-from locum.training.hardware import describe, find_device, make_fabric, minding_memory
-from locum.training.processes import is_first, minding_peers
+from locum.training.hardware import find_device, minding_memory
+from locum.training.processes import describe, is_first, make_fabric, minding_peers
 
 CACHE = "locum-cache"
 

@@ -20,8 +20,8 @@ from locum.study.planner import Plan
 from locum.study.splits import Split
 from locum.study.study import Study
 from locum.tasks.arms import Stage
-from locum.training.hardware import minding_memory
-from locum.training.loop import Training, placed
+from locum.training.hardware import minding_memory, placed
+from locum.training.loop import Training
 from locum.training.processes import by_first, in_any
 from locum.training.weights import as_bytes
 
@@ -98,7 +98,8 @@ def _train(study: Study, stage: Stage, split: Split, plan: Plan, progress: Progr
     worth = plan.step_seconds[stage] * steps / max(steps - len(training.losses), 1)
 
     def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
-        record = Record(training.losses, monotonic() - began, list(training.lesson.notes))
+        parted = [f"To fit the memory, batches of '{stage.name}' were taken in {training.parts} parts."]
+        record = Record(training.losses, monotonic() - began, [*training.lesson.notes, *parted * (training.parts > 1)])
         by_first(fabric, lambda: _write_stage(path, tensors, record))
 
     saved = monotonic()

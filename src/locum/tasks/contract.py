@@ -158,6 +158,16 @@ class Experiment(ABC):
 
 
 @dataclass(frozen=True)
+class Free:
+    """An axis of a network's input that may have any multiple of this length."""
+
+    multiple: int = 1
+
+
+Shape = Sequence[int | Free]
+
+
+@dataclass(frozen=True)
 class Prediction:
     cells: Json  # Of predictions.csv, with files as `Path`s.
     scans: Mapping[str, Scan]  # As they were read, by column.
@@ -175,6 +185,8 @@ class Predictor(ABC):
     answers: str  # The column that held the right answers in training.
     scorer: Scorer
     decision: Json
+    input_shapes: Sequence[Shape] = ()  # Of each array that a network is given. Without them it cannot be exported.
+    tolerates_bf16 = False  # If so, `auto` precision uses it where it is fast.
 
     @abstractmethod
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:

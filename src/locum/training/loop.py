@@ -4,8 +4,10 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -13,13 +15,13 @@ from lightning_fabric import Fabric
 from torch import Tensor, nn
 
 from locum.errors import InputError
+from locum.training.hardware import placed
 from locum.training.processes import summed
 
-Batch = Mapping[str, Tensor]
+Batch = dict[str, Tensor]  # Each has a row for each example.
 Loss = Callable[[nn.Module, Batch, float], Tensor]  # Of the network, a batch and the share of the stage done.
 WARM_UP = 0.1
 VALIDATIONS = 10
-CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(frozen=True)
@@ -69,32 +71,69 @@ class Training:
         lesson.result.to(fabric.device)
         self._learners = [_set_up(update, fabric) for update in lesson.updates]
         self._least, self._best = math.inf, dict[str, Tensor]()
+        self.parts = 1  # That a batch is taken in, to fit the device's memory.
+        self.waited = 0.0  # For batches, in seconds.
 
     def __iter__(self) -> Iterator[float]:
         """Takes the steps that are left, yielding the first update's loss after each."""
-        for step in range(len(self.losses), self.steps):
-            self.losses.append(self._take(step))
+        for step, batch in self._batches():
+            self.losses.append(self._take(step, batch))
             if (step + 1) * VALIDATIONS // self.steps > step * VALIDATIONS // self.steps:
                 self._validate()
             yield self.losses[-1]
         if self._best:
             self.lesson.result.load_state_dict(self._best)
 
-    def _take(self, step: int) -> float:
-        lesson, fabric = self.lesson, self._fabric
-        random = np.random.default_rng([self._seed, step, fabric.global_rank])
-        torch.manual_seed(int(random.integers(2**63)))
-        batch = {name: torch.as_tensor(array, device=fabric.device) for name, array in lesson.draw(random).items()}
-        augmented = lesson.augment(batch)
+    def _batches(self) -> Iterator[tuple[int, Batch]]:
+        """Each is drawn while the step before it is taken, and is augmented on the device."""
+        device, rank, steps = self._fabric.device, self._fabric.global_rank, range(len(self.losses), self.steps)
+
+        def draw(step: int) -> tuple[int, Batch]:
+            random = np.random.default_rng([self._seed, step, rank])
+            seed = int(random.integers(2**63))
+            drawn = {name: torch.as_tensor(array) for name, array in self.lesson.draw(random).items()}
+            return seed, {name: each.pin_memory() if device.type == "cuda" else each for name, each in drawn.items()}
+
+        select_gpu = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
+        with ThreadPoolExecutor(1, initializer=select_gpu) as pool:
+            coming = [pool.submit(draw, step) for step in steps[:1]]
+            for step in steps:
+                began = perf_counter()
+                seed, drawn = coming.pop().result()
+                self.waited += perf_counter() - began
+                if step + 1 in steps:
+                    coming.append(pool.submit(draw, step + 1))
+                torch.manual_seed(seed)
+                moved = {name: each.to(device, non_blocking=each.is_pinned()) for name, each in drawn.items()}
+                yield step, self.lesson.augment(moved)
+
+    def _learn(self, step: int, batch: Batch) -> list[Tensor]:
+        """Each update's loss. The parts' gradients add up, so the batch is as large however little memory there is."""
+        parts = [{name: each[part :: self.parts] for name, each in batch.items()} for part in range(self.parts)]
         losses = []
-        for update, (network, optimiser) in zip(lesson.updates, self._learners, strict=True):
+        for update, (network, optimiser) in zip(self.lesson.updates, self._learners, strict=True):
             optimiser.param_groups[0]["lr"] = update.rate_at(step, self.steps)
             optimiser.zero_grad()
-            with fabric.autocast():  # For a frozen teacher that the loss runs.
-                loss = update.loss(network, augmented, step / self.steps)
-            fabric.backward(loss)
+            shares = []
+            for part in parts:
+                with self._fabric.autocast():  # For a frozen teacher that the loss runs.
+                    share = update.loss(network, part, step / self.steps) / self.parts
+                self._fabric.backward(share)
+                shares.append(share.detach().float())
             optimiser.step()
-            losses.append(loss.detach().float())
+            losses.append(torch.stack(shares).sum())
+        return losses
+
+    def _take(self, step: int, batch: Batch) -> float:
+        fabric, losses = self._fabric, None
+        while losses is None:
+            try:
+                losses = self._learn(step, batch)
+            except torch.OutOfMemoryError:
+                # Several processes would fall out of step with each other.
+                if fabric.world_size > 1 or 2 * self.parts > min(map(len, batch.values())):
+                    raise
+                self.parts *= 2
         means = (summed(fabric, torch.stack(losses)) / fabric.world_size).tolist()
         if not all(map(math.isfinite, means)):
             raise InputError(
@@ -138,14 +177,6 @@ class Training:
 
 def _within(part: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{part}/{name}": tensor for name, tensor in tensors.items()}
-
-
-def placed(network: nn.Module, device: torch.device) -> nn.Module:
-    """On the device, with its filters in the layout that convolves fastest."""
-    for parameter in network.to(device).parameters():
-        if parameter.ndim in CHANNELS_LAST:
-            parameter.data = parameter.data.to(memory_format=CHANNELS_LAST[parameter.ndim])
-    return network
 
 
 def _set_up(update: Update, fabric: Fabric) -> tuple[nn.Module, torch.optim.Optimizer]:

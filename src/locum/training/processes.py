@@ -1,14 +1,21 @@
-"""The processes that torchrun or srun started for one command."""
+"""The processes of one command: one, or as many as torchrun or srun started."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
 
 import torch
 from lightning_fabric import Fabric
+from lightning_fabric.strategies import DDPStrategy
 from torch import Tensor
 
 from locum.errors import InputError
+from locum.training.hardware import find_device, uses_bf16
+
+PATIENCE = timedelta(days=2)  # The first process may wait for another job's stage. A dead peer is noticed at once.
 
 
 def launched() -> tuple[int, int]:
@@ -19,6 +26,32 @@ def launched() -> tuple[int, int]:
     if os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive"):  # A shell, which Fabric too takes for one process.
         return 1, 1
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)), int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
+
+
+def make_fabric(device_name: str, precision: str = "auto", *, alone: bool = False) -> Fabric:
+    """Joins the other processes, if torchrun or srun started any and it is not to work `alone`."""
+    device, (processes, nodes) = find_device(device_name), (1, 1) if alone else launched()
+    torch.backends.cudnn.benchmark = device.type == "cuda"  # A stage's batches all have one shape.
+    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+    options: dict[str, Any] = {"devices": [device.index or 0] if device.type == "cuda" else 1}
+    if processes > 1:
+        if device.type != "cpu" and (device.index is not None or processes // nodes > torch.cuda.device_count()):
+            raise InputError("Each process needs a GPU of its own, and must see all of its node's. Leave out --device.")
+        # Some stages leave a head unused, and a GAN runs its adversary twice before one backward pass.
+        strategy = DDPStrategy(timeout=PATIENCE, find_unused_parameters=True, broadcast_buffers=False)
+        options = {"devices": processes // nodes, "num_nodes": nodes, "strategy": strategy}
+    options["precision"] = "bf16-mixed" if uses_bf16(device, precision) else "32-true"
+    fabric = Fabric(accelerator=device.type, **options)
+    fabric.launch()
+    return fabric
+
+
+def describe(fabric: Fabric) -> str:
+    device = fabric.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    threads = f" with {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
+    name = f"{fabric.world_size} × {name}" if fabric.world_size > 1 else name
+    return f"{name}{threads} in {'bf16' if 'bf16' in fabric.strategy.precision.precision else 'fp32'}"
 
 
 def is_first() -> bool:

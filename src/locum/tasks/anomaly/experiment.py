@@ -12,6 +12,7 @@ from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case, link_patients
 from locum.cohort.preparation import pack_grids, unpack_grids
 from locum.errors import InputError, Problems, listed, located
+from locum.images.patches import whole_side
 from locum.progress import Progress
 from locum.tasks.anomaly import lessons
 from locum.tasks.anomaly.architecture import build_generator, describe_network
@@ -26,7 +27,6 @@ from locum.tasks.anomaly.predictor import title
 from locum.tasks.anomaly.preparation import Cropped, crop, mask_on
 from locum.tasks.anomaly.presets import PRESETS, VALIDATION_SHARE
 from locum.tasks.anomaly.references import Reference
-from locum.tasks.anomaly.sampling import SIDE_MULTIPLE
 from locum.tasks.anomaly.scoring import AnomalyScorer
 from locum.tasks.anomaly.settings import AnomalySettings
 from locum.tasks.anomaly.trials import Trials
@@ -85,8 +85,7 @@ class AnomalyExperiment(Experiment):
         self._grids = {case: unpack_grids(cache.part("grids")[case]) for case in cases}  # Cropped, and own.
         self._healthy_areas = {case: np.array(cache.part("healthy")[case]) for case in cases}
         widths = [max(cropped.shape[1:]) for cropped, *_ in self._grids.values()]
-        side = SIDE_MULTIPLE * math.ceil(self._preset.patch_share * np.median(widths) / SIDE_MULTIPLE)
-        self._side = int(np.clip(side, *PATCH_SIDES))
+        self._side = int(np.clip(whole_side(self._preset.patch_share * np.median(widths)), *PATCH_SIDES))
 
     def _prepared(self, case: Case) -> dict[str, np.ndarray]:
         preparation = self._data.preparation

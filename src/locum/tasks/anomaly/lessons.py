@@ -33,7 +33,7 @@ class Losses:
         chance = torch.rand(1, len(sources), DROPOUT_CHANNELS, device=sources.device)
         kept = (chance >= self._plan.dropout) / (1 - self._plan.dropout)
         made, _, expected_error = generator(sources, kept, sources.new_zeros(()))
-        self._made, error = made.detach(), (made - batch["target"]).abs()
+        batch["made"], error = made.detach(), (made - batch["target"]).abs()
         loss = mean_over(error, region)
         if self._plan.network == "light":
             loss = loss + ERROR_WEIGHT * mean_over(laplace_scale_loss(expected_error, error.detach()), region)
@@ -42,7 +42,7 @@ class Losses:
         return loss
 
     def of_adversary(self, adversary: nn.Module, batch: Batch, done: float) -> Tensor:
-        real, fake = (adversary(self._pair(batch, target)) for target in (batch["target"], self._made))
+        real, fake = (adversary(self._pair(batch, target)) for target in (batch["target"], batch["made"]))
         return (adversarial_loss(real, is_real=True) + adversarial_loss(fake, is_real=False)) / 2
 
     def _pair(self, batch: Batch, target: Tensor) -> Tensor:

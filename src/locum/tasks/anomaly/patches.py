@@ -7,8 +7,7 @@ import numpy as np
 from locum.cohort.cache import Cache
 from locum.cohort.patients import Case
 from locum.images.geometry import cut
-
-MARGIN = 1.25  # Patches are cut larger, so that turning and zooming find something at their corners.
+from locum.images.patches import with_margin
 
 
 class HealthyPatches:
@@ -16,7 +15,7 @@ class HealthyPatches:
 
     def __init__(self, scans: Cache, regions: Cache, areas: Mapping[Case, np.ndarray], side: int, context: int) -> None:
         self._scans, self._regions, self._areas, self._context = scans, regions, areas, context
-        self.side, self._cut = side, 2 * round(side * MARGIN / 2)
+        self.side, self._cut = side, with_margin(side)
         self._slices = [(case, index) for case, area in areas.items() for index in np.flatnonzero(area)]
         # By area, since an organ's small ends are healthy far more often than its middle, and would crowd it out.
         chance = np.array([areas[case][index] / len(areas[case]) for case, index in self._slices])

@@ -12,14 +12,16 @@ from locum.cohort.patients import Case
 from locum.cohort.table import Row
 from locum.errors import InputError, listed
 from locum.images.intensity import with_channels
+from locum.images.patches import SIDE_MULTIPLE
 from locum.images.signature import signatures
 from locum.tasks.anomaly.description import Description
 from locum.tasks.anomaly.lesions import COLUMNS, list_lesions
 from locum.tasks.anomaly.postprocessing import Maps, find_maps
 from locum.tasks.anomaly.preparation import Cropped, crop, mask_on
 from locum.tasks.anomaly.references import CONTRADICTION, Reference, marked_healthy
+from locum.tasks.anomaly.sampling import DROPOUT_CHANNELS
 from locum.tasks.anomaly.scoring import AnomalyScorer
-from locum.tasks.contract import Json, Network, Prediction, Predictor
+from locum.tasks.contract import Free, Json, Network, Prediction, Predictor
 from locum.tasks.masks import dicom_cell, map_cell, volume_ml
 
 SYNTHETIC = "SYNTHETIC: made by a network, not a scan of the patient"
@@ -41,6 +43,8 @@ class AnomalyPredictor(Predictor):
         self.title, self.answers = title(target, sources), described.mask
         self.scorer = AnomalyScorer(described.false_positives, in_mm=described.preparation.spacing is not None)
         self.decision = described.decision.model_dump()
+        scans = Free(), len(sources), 2 * described.architecture.context + 1, Free(SIDE_MULTIPLE), Free(SIDE_MULTIPLE)
+        self.input_shapes = [scans, (described.method.samples, 1, DROPOUT_CHANNELS), ()]
 
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         aligned, cropped, maps = self._search(row, None, networks)

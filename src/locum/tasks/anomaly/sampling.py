@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from locum.images.geometry import cut
+from locum.images.patches import whole_side
 from locum.tasks.anomaly.description import Architecture, Method
 from locum.tasks.contract import Network
 
-SIDE_MULTIPLE = 16  # What the networks shrink a slice by.
 DROPOUT_CHANNELS = 256  # No decoder has more.
 PIXELS_AT_ONCE = 2**18  # Over slices and samples.
 
@@ -32,7 +32,7 @@ def dropout_factors(samples: int, dropout: float) -> np.ndarray:
 def synthesise(networks: Sequence[Network], sources: np.ndarray, plan: Architecture, method: Method) -> Synthetic:
     """Takes sequences × slices × rows × columns. Each network's figures are averaged, so an ensemble's match one's."""
     slices, rows, columns = sources.shape[1:]
-    sides = [SIDE_MULTIPLE * math.ceil(side / SIDE_MULTIPLE) for side in (rows, columns)]
+    sides = [whole_side(rows), whole_side(columns)]
     padded = cut(sources, np.array([-plan.context, 0, 0]), np.array([slices + 2 * plan.context, *sides]))
     kept, injected = dropout_factors(method.samples, plan.dropout), np.array(method.injects)
     at_once = max(1, PIXELS_AT_ONCE // (method.samples * math.prod(sides)))

@@ -16,7 +16,7 @@ from locum.tasks.classify.description import Description
 from locum.tasks.classify.labels import class_numbers
 from locum.tasks.classify.saliency import occlusion_map, write_saliency
 from locum.tasks.classify.scoring import ClassifyScorer, decide
-from locum.tasks.contract import Json, Network, Prediction, Predictor
+from locum.tasks.contract import Free, Json, Network, Prediction, Predictor
 
 
 def mean_logits(networks: Sequence[Network], scans: np.ndarray) -> np.ndarray:
@@ -39,6 +39,7 @@ class ClassifyPredictor(Predictor):
         self.answers = described.label
         self.scorer = ClassifyScorer(self._classes)
         self.decision = self._decision.model_dump()
+        self.input_shapes = [(Free(), self._preparation.channels, *self._preparation.shape)]
 
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         as_read = self._preparation.read(row)

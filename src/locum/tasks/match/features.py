@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from locum.tasks.contract import Network
-from locum.tasks.match.description import Description, Method
+from locum.tasks.match.description import Description
 from locum.tasks.match.preparation import Retina
 from locum.tasks.match.settings import SIDE_MULTIPLE
 
@@ -28,14 +28,24 @@ Finder = Callable[[Retina], Features]
 
 
 def finder(network: Network, described: Description) -> Finder:
-    learned = partial(learned_features, network=network, method=described.method)
+    learned = partial(learned_features, network=network, described=described)
     return lru_cache(REMEMBERED)(root_sift if described.architecture.network == "rootsift" else learned)
 
 
-def learned_features(retina: Retina, network: Network, method: Method) -> Features:
-    rows, columns = retina.field.shape
-    padded = np.pad(retina.enhanced(method.enhancement), ((0, -rows % SIDE_MULTIPLE), (0, -columns % SIDE_MULTIPLE)))
-    logits, descriptors = network(padded[None, None])
+def tile_side(described: Description) -> int | None:
+    """The transformer always gets squares of the working size, since its ONNX graph can take only one shape."""
+    side = described.method.side
+    return side + -side % SIDE_MULTIPLE if described.architecture.network == "transformer" else None
+
+
+def learned_features(retina: Retina, network: Network, described: Description) -> Features:
+    (rows, columns), method, tile = retina.field.shape, described.method, tile_side(described)
+    padded = np.pad(
+        retina.enhanced(method.enhancement), [(0, -side % (tile or SIDE_MULTIPLE)) for side in (rows, columns)]
+    )
+    down, across = (side // tile if tile else 1 for side in padded.shape)
+    found = [[network(part[None, None]) for part in np.hsplit(band, across)] for band in np.vsplit(padded, down)]
+    logits, descriptors = (np.block([[part[output] for part in band] for band in found]) for output in range(2))
     heat = expit(logits[0, 0, :rows, :columns]) * retina.field
     strongest = cv2.dilate(heat, np.ones((2 * method.radius + 1,) * 2, np.uint8))
     y, x = np.nonzero((heat == strongest) & (heat > method.threshold))

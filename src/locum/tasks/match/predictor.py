@@ -12,15 +12,16 @@ from locum.cohort.table import Row
 from locum.errors import InputError, located
 from locum.images.signature import signatures
 from locum.images.writing import write_photograph
-from locum.tasks.contract import Json, Network, Prediction, Predictor
+from locum.tasks.contract import Free, Json, Network, Prediction, Predictor
 from locum.tasks.match import pictures
 from locum.tasks.match.description import Description
-from locum.tasks.match.features import Finder, finder
+from locum.tasks.match.features import Finder, finder, tile_side
 from locum.tasks.match.pairs import PHOTOGRAPHS, POINTS, Pair, read_pair
 from locum.tasks.match.points import read_points
 from locum.tasks.match.preparation import Retina, read_photographs
 from locum.tasks.match.registration import Registration, register, register_at_any_angle
 from locum.tasks.match.scoring import MatchScorer, Output
+from locum.tasks.match.settings import SIDE_MULTIPLE
 
 TITLE = "Registering retinal photographs"
 FIRM_AGREEMENT = 0.3  # Of the overlap's patches.
@@ -48,6 +49,8 @@ class MatchPredictor(Predictor):
     def __init__(self, description: Json) -> None:
         self._described = Description.model_validate(description)
         self.scorer, self.decision = MatchScorer(), {}
+        side = tile_side(self._described) or Free(SIDE_MULTIPLE)
+        self.input_shapes = [(1, 1, side, side)]
 
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         scans = read_photographs(row, PHOTOGRAPHS)

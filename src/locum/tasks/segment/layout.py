@@ -9,7 +9,8 @@ import numpy as np
 from locum.cohort.preparation import Preparation
 from locum.cohort.survey import Surveyed, plan_preparation
 from locum.errors import InputError
-from locum.tasks.segment.settings import SIDE_MULTIPLE, Dimensions, SegmentSettings
+from locum.images.patches import SIDE_MULTIPLE, whole_side
+from locum.tasks.segment.settings import Dimensions, SegmentSettings
 
 MOST_ANISOTROPY = 3  # Of slice thickness to pixel, for a 3D network.
 LEAST_SLICES = 16  # For a 3D network.
@@ -69,5 +70,5 @@ def plan_layout(
 
 def _patch(shape: np.ndarray, dimensions: Dimensions, has_gpu: bool) -> tuple[int, ...]:
     slices, longest = LONGEST_BLOCK[has_gpu] if dimensions == "3d" else (1, LONGEST_PATCH_SIDE[has_gpu])
-    sides = (SIDE_MULTIPLE * math.ceil(PATCH_SHARE[has_gpu] * side / SIDE_MULTIPLE) for side in shape[1:])
+    sides = (whole_side(PATCH_SHARE[has_gpu] * side) for side in shape[1:])
     return max(1, min(slices, round(shape[0]))), *(min(max(side, 2 * SIDE_MULTIPLE), longest) for side in sides)

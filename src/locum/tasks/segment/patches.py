@@ -8,11 +8,11 @@ import numpy as np
 from locum.cohort.cache import Cache
 from locum.cohort.patients import Case
 from locum.images.geometry import cut
+from locum.images.patches import with_margin
 from locum.tasks.segment.description import Architecture
 from locum.tasks.segment.labels import UNKNOWN
 
 ON_LESION = 0.5
-MARGIN = 1.25  # Patches are cut larger, so that turning and zooming find something at their corners.
 LANDMARKS = 20  # Kept for each slice of each class, to centre patches on.
 ONE_SIDED = 0.9
 
@@ -30,7 +30,7 @@ class Patches:
     def __init__(self, scans: Cache, sources: Sequence[Source], plan: Architecture) -> None:
         self._scans, self._patch, self._context = scans, np.array(plan.patch), np.array([plan.context, 0, 0])
         self.sides = plan.patch[1:]
-        self._cut = np.rint(self._patch * (1, MARGIN, MARGIN) / (1, 2, 2)).astype(int) * (1, 2, 2)
+        self._cut = np.array([plan.patch[0], *map(with_margin, self.sides)])
         self._cases = [(case, source.masks) for source in sources for case in source.cases]
         chance = np.array([source.share / len(source.cases) for source in sources for _ in source.cases])
         self._chance = chance / chance.sum()

@@ -11,8 +11,9 @@ from locum.cohort.patients import Case
 from locum.cohort.preparation import Grid
 from locum.cohort.table import Row
 from locum.errors import listed, located
+from locum.images.patches import SIDE_MULTIPLE
 from locum.images.signature import signatures
-from locum.tasks.contract import Json, Network, Prediction, Predictor
+from locum.tasks.contract import Free, Json, Network, Prediction, Predictor
 from locum.tasks.masks import dicom_cell, map_cell, volume_ml
 from locum.tasks.segment.description import Description
 from locum.tasks.segment.postprocessing import Guess
@@ -26,6 +27,7 @@ def title(mask: str, columns: Sequence[str]) -> str:
 
 class SegmentPredictor(Predictor):
     writes = ("mask", "volume_ml", "uncertainty")
+    tolerates_bf16 = True
 
     def __init__(self, description: Json) -> None:
         self._described = described = Description.model_validate(description)
@@ -36,6 +38,9 @@ class SegmentPredictor(Predictor):
         self.answers = described.mask
         self.scorer = SegmentScorer(described.labels, in_mm=self._preparation.spacing is not None)
         self.decision = described.decision.model_dump()
+        plan = described.architecture
+        slices = (plan.patch[0] if plan.volumetric else 1) + 2 * plan.context
+        self.input_shapes = [(Free(), sum(plan.channels), slices, Free(SIDE_MULTIPLE), Free(SIDE_MULTIPLE))]
 
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         aligned = self._preparation.read(row)

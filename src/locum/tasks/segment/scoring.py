@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 from nibabel.affines import voxel_sizes
 from nibabel.orientations import io_orientation
-from scipy.stats import rankdata
 
 from locum.cohort.patients import Case, patient_weights
 from locum.cohort.preparation import Grid
@@ -109,7 +109,7 @@ class SegmentScorer(Scorer):
             name: weighted_mean(np.nan_to_num(results[name]), weights * np.isfinite(results[name]))
             for name in (*MEANS, *self._by_class)
         }
-        doubt, dice = (rankdata(results[name]) for name in ("uncertainty", "dice"))
+        doubt, dice = (scipy.stats.rankdata(results[name]) for name in ("uncertainty", "dice"))
 
         def covariance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
             return weighted_mean(one * other, weights) - weighted_mean(one, weights) * weighted_mean(other, weights)

@@ -6,12 +6,12 @@ from typing import Annotated, Literal, Self
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
 from locum.cohort.table import folded
+from locum.images.patches import SIDE_MULTIPLE
 from locum.tasks.settings import CommaSeparated, Names, StudySettings, flag, option
 
 Dimensions = Literal["2d", "slices", "3d"]
 Patch = Annotated[list[PositiveInt] | None, CommaSeparated]
 Spacing = Annotated[tuple[PositiveFloat, PositiveFloat] | None, CommaSeparated]
-SIDE_MULTIPLE = 16  # What the networks shrink a slice by.
 MOST_OPTIONAL = 4  # Every combination of them is scored.
 
 

@@ -7,14 +7,15 @@ from itertools import product
 import numpy as np
 
 from locum.images.geometry import cut
+from locum.images.patches import whole_side
 from locum.tasks.contract import Network
 from locum.tasks.segment.description import Architecture
-from locum.tasks.segment.settings import SIDE_MULTIPLE
 
 FLAT_WINDOW = 3  # In patches. A 2D network is convolutional, so it can take more than it was trained on at once.
 STRIDE = 0.5  # Of a window.
 VOXELS_AT_ONCE = 2**17
 CERTAIN = 255
+WORTH_MIRRORING = 0.02  # The chance of foreground that a window must reach somewhere.
 
 
 def probabilities(networks: Sequence[Network], scans: np.ndarray, plan: Architecture) -> np.ndarray:
@@ -24,7 +25,7 @@ def probabilities(networks: Sequence[Network], scans: np.ndarray, plan: Architec
     """
     shape = scans.shape[1:]
     reach = plan.patch if plan.volumetric else (1, FLAT_WINDOW * plan.patch[1], FLAT_WINDOW * plan.patch[2])
-    rounded = (reach[0], *(SIDE_MULTIPLE * math.ceil(side / SIDE_MULTIPLE) for side in shape[1:]))
+    rounded = (reach[0], *map(whole_side, shape[1:]))
     window = np.minimum(reach, rounded)
     # A window counts most at its centre.
     weight = math.prod(np.ix_(*(np.hanning(side + 2)[1:-1].astype(np.float32) + 1e-3 for side in window)))
@@ -62,7 +63,15 @@ def _in_windows(
     at_once = max(1, VOXELS_AT_ONCE // math.prod(window))
     for batch in (corners[start : start + at_once] for start in range(0, len(corners), at_once)):
         windows = np.stack([cut(scans, corner - beyond, window + 2 * beyond) for corner in batch])
-        yield from zip(batch, np.sum([network(windows)[0] for network in networks], axis=0), strict=True)
+        yield from zip(batch, np.sum([_with_mirror(network, windows) for network in networks], axis=0), strict=True)
+
+
+def _with_mirror(network: Network, windows: np.ndarray) -> np.ndarray:
+    """Averaged with the mirror image's, if the network knows those. Most windows are empty, and are spared that."""
+    found, mirrors = network(windows)
+    if mirrors and (again := found[:, 0].min(axis=(1, 2, 3)) < 1 - WORTH_MIRRORING).any():
+        found[again] = (found[again] + network(windows[again, ..., ::-1].copy())[0][..., ::-1]) / 2
+    return found
 
 
 def _starts(side: int, window: int) -> list[int]:

@@ -1,0 +1,123 @@
+"""Writes a model's networks as ONNX, beside everything else that prediction needs."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import requires
+from pathlib import Path
+
+import numpy as np
+import torch
+from packaging.requirements import Requirement
+from torch import nn
+
+from locum.cohort.output import create, require_unused, write_json
+from locum.errors import InputError
+from locum.files import write_bytes, writing_to
+from locum.model.manifest import CARD, MANIFEST, Location, find_model, network_file, read_manifest, within
+from locum.model.onnx_runtime import load_graph
+from locum.model.pytorch import read_network
+from locum.networks.arrays import as_function
+from locum.progress import Progress
+from locum.tasks import find_task
+from locum.tasks.contract import Free, Shape
+
+PREDICTION_NEEDS = {
+    *("onnxruntime", "numpy", "scipy", "scikit-image"),
+    *("nibabel", "pydicom", "highdicom", "simpleitk", "opencv-python-headless", "pillow", "openpyxl"),
+    *("filelock", "pydantic", "rich", "typer"),
+}
+TOLERANCE = 1e-3  # Of an output's largest value.
+
+
+def export(model: Location, out: Location, *, progress: Progress | None = None) -> Path:
+    """Writes a folder that `load_model` opens without PyTorch. Each network is checked against its original."""
+    source, out, progress = find_model(model), Path(out), progress or Progress()
+    require_unused(out)
+    manifest = read_manifest(source)
+    task = find_task(manifest.task)
+    shapes = task.predictor(manifest.description).input_shapes
+    if manifest.runtime == "onnx":
+        raise InputError(f"{source} is an export already. Copy the folder instead.")
+    if not shapes:
+        raise InputError(f"A {manifest.task} model cannot be exported. Export the model of a study that used it.")
+
+    progress.begin("Exporting", manifest.networks)
+    files = [network_file(source, number) for number in range(manifest.networks)]
+    networks = [read_network(task, manifest.description, file) for file in files]
+    program, is_new = _trace(networks[0], shapes), not out.exists()
+    create(out)
+    try:
+        for number, network in enumerate(networks):
+            program.apply_weights(_weights_of(network, program))
+            write_bytes(network_file(out, number, "onnx"), _without_traces(program))
+            _require_same(network, network_file(out, number, "onnx"), shapes)
+            progress.advance()
+        needed = (each for each in requires("locum") or () if Requirement(each).name in PREDICTION_NEEDS)
+        write_bytes(out / "requirements.txt", *(f"{each}\n".encode() for each in needed))
+        if within(source, source / CARD).is_file():
+            write_bytes(out / CARD, (source / CARD).read_bytes())
+        write_json(out / MANIFEST, manifest.model_dump() | {"runtime": "onnx"})
+    except BaseException:
+        with writing_to(out):  # Half an export would only stand in the way of the next attempt.
+            for file in out.iterdir():
+                file.unlink()
+            if is_new:
+                out.rmdir()
+        raise
+    return out
+
+
+def _examples(shapes: Sequence[Shape], size: int) -> list[np.ndarray]:
+    """Free axes all differ, so that a graph cannot take one for another."""
+    random = np.random.default_rng(size)
+    sides = (
+        [side.multiple * (size + axis) if isinstance(side, Free) else side for axis, side in enumerate(shape)]
+        for shape in shapes
+    )
+    return [np.asarray(random.random(each), np.float32) for each in sides]
+
+
+def _trace(network: nn.Module, shapes: Sequence[Shape]) -> torch.onnx.ONNXProgram:
+    """Unoptimised, so that one graph takes each network's weights by name. ONNX Runtime folds it as it loads."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    free = [
+        {axis: torch.export.Dim.AUTO for axis, side in enumerate(shape) if isinstance(side, Free)} for shape in shapes
+    ]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                network,
+                tuple(map(torch.from_numpy, _examples(shapes, 2))),
+                input_names=[f"input_{number}" for number in range(len(shapes))],
+                dynamic_shapes=free,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError("PyTorch cannot write this network as ONNX. Train with another --encoder.") from error
+    assert program
+    return program
+
+
+def _weights_of(network: nn.Module, program: torch.onnx.ONNXProgram) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in network.state_dict().items() if name in program.model.graph.initializers}
+
+
+def _without_traces(program: torch.onnx.ONNXProgram) -> bytes:
+    """PyTorch notes where each operation came from, with this computer's paths."""
+    graph = program.model.graph
+    for part in (graph, *graph.all_nodes(), *(node for each in program.model.functions.values() for node in each)):
+        part.metadata_props.clear()
+    return program.model_proto.SerializeToString()
+
+
+def _require_same(network: nn.Module, file: Path, shapes: Sequence[Shape]) -> None:
+    """On inputs of another size than the graph was traced with."""
+    inputs, exported = _examples(shapes, 1), load_graph(file)
+    try:
+        for ours, theirs in zip(as_function(network)(*inputs), exported(*inputs), strict=True):
+            np.testing.assert_allclose(theirs, ours, atol=TOLERANCE * np.abs(ours).max())
+    except Exception as error:
+        raise InputError("This network gives other results as ONNX. Train with another --encoder.") from error
