@@ -36,7 +36,7 @@ def tiny_study(task, folder):
         return shared | columns | {"register": False, "arms": "with_adversary"}
     eyes.write_cases(table, 3, random)
     eyes.write_pairs(folder / "pairs.csv", 2, random)
-    sizes = {"side": 192, "crop": 64, "width": 12, "teacher_width": 4}
+    sizes = {"side": 192, "patch": 64, "width": 12, "teacher_width": 4}
     return shared | sizes | {"inputs": "image", "pairs": folder / "pairs.csv", "arms": "student"}
 
 

@@ -170,7 +170,7 @@ def test_folds_spread_every_class_evenly(folds, sizes, seed):
         for visit in range(1 + number % 3)
     ]
     patients = link_patients(cases)
-    fold_of = assign_folds([cases], patients, folds, np.random.default_rng(seed))
+    fold_of = assign_folds([cases], patients, folds, np.random.default_rng(seed), {})
     for label, size in enumerate(sizes):
         counts = Counter(fold_of[person] for person in {patients.of[case] for case in cases if case.stratum == label})
         assert len(counts) == folds

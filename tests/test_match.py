@@ -16,7 +16,7 @@ from locum.report.pages import write_report
 from locum.tasks.match.experiment import MatchExperiment
 from locum.tasks.match.phantoms import retina, write_cases, write_pairs
 
-QUICK = {"inputs": "image", "side": 192, "crop": 64, "width": 12, "teacher_width": 4, "steps": 2}
+QUICK = {"inputs": "image", "side": 192, "patch": 64, "width": 12, "teacher_width": 4, "steps": 2}
 ARMS = ["teacher", "baseline", "student", "plain_cnn", "pretrained", "no_dropout", "rootsift"]
 
 

@@ -23,7 +23,7 @@ def blueprint(network, source="none", width=None, kind="volume", channels=1, sha
     scans = Preparation(
         inputs=[Input(column="scan", kind=kind, channels=channels)], crop=Crop(), shape=shape, finest=0, clahe=False
     )
-    return Blueprint.of(network, str(source), width, depth, scans, classes=3)
+    return Blueprint.of(network, str(source), None, width, depth, scans, classes=3)
 
 
 def fetched(*arguments, **settings):

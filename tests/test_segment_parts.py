@@ -155,7 +155,7 @@ def test_windows_put_every_voxel_back_in_its_place(shape, volumetric):
     def network(windows):
         assert max(windows.shape[2:]) <= 96
         middle = windows if volumetric else windows[:, :, 1:2]
-        return [np.concatenate([1 - middle, middle], axis=1)]
+        return [np.concatenate([1 - middle, middle], axis=1), volumetric]
 
     assert np.abs(probabilities([network, network], scans, plan)[0] / 255 - scans[0]).max() < 0.002
 
@@ -178,6 +178,22 @@ def test_the_one_rule_that_can_empty_a_mask_is_chosen_only_for_a_clear_gain():
         return best_decision([np.tile([[dices[rule]] for rule in RULES], (len(CUTS), 1, 1))]).rules
 
     assert (chosen(0.701), chosen(0.72)) == (["large"], ["confident"])
+
+
+def test_only_windows_with_a_finding_are_run_again_in_the_mirror():
+    scans, calls = np.zeros((1, 6, 32, 32), np.float32), []
+    scans[0, 2, 4:8, 4:8] = 1
+
+    def sees_better_on_the_left(windows):
+        calls.append(len(windows))
+        found = windows * np.where(np.arange(32) < 16, 0.8, 0.4) + 0.01
+        return [np.concatenate([1 - found, found], axis=1), True]
+
+    found = probabilities(
+        [sees_better_on_the_left], scans, architecture(volumetric=False, context=0, patch=(1, 32, 32))
+    )
+    assert calls == [6, 1]
+    assert found[0] / 255 == pytest.approx(0.6 * scans[0] + 0.01, abs=0.003)
 
 
 def test_an_organ_that_keeps_to_one_side_is_not_mirrored():

@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from locum.model.saved import load_model, register
     from locum.study.evaluation import evaluate
     from locum.study.run import train
+    from locum.tasks import add_task
     from locum.tasks.match.transform import load_transform
 
 __version__ = "0.2.0"
 __all__ = [
     "InputError",
     "InputWarning",
+    "add_task",
     "evaluate",
     "export",
     "load_model",
@@ -28,6 +30,7 @@ __all__ = [
 
 # Imported on first use, so that `locum --help` does not wait for PyTorch.
 _HOMES = {
+    "add_task": "locum.tasks",
     "read": "locum.images.reading",
     "load_model": "locum.model.saved",
     "export": "locum.model.exporting",

@@ -213,11 +213,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # A name that the console can't show must not end the command.
     warnings.filterwarnings("ignore", module="pydicom|highdicom")  # About tags that have no bearing on the pixels.
     warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Its successor is in the newest PyTorch only.
-    if "train" in sys.argv:  # Building every task's options would double the time that other help takes.
-        from locum.cli.train import add_commands
-
-        add_commands(train)
     try:
+        if sys.argv[1:2] == ["train"]:  # Building the tasks' options would double the time that other help takes.
+            from locum.cli.train import add_commands
+
+            add_commands(train, "".join(sys.argv[2:3]))
         app(prog_name="locum")
     except InputError as error:
         count = len(error.problems)

@@ -11,12 +11,14 @@ import typer
 from pydantic.fields import FieldInfo
 
 from locum.cli.console import print_run, showing_progress
-from locum.tasks import TASKS, find_task
+from locum.tasks import find_task, task_modules
 from locum.tasks.settings import flag
 
 
-def add_commands(group: typer.Typer) -> None:
-    for task in TASKS:
+def add_commands(group: typer.Typer, asked: str) -> None:
+    """Only the one that was `asked` for, if that is a task, so that no other package's has to load."""
+    tasks = task_modules()
+    for task in [asked] if asked in tasks else tasks:
         group.command(task, help=find_task(task).summary)(_command(task))
 
 
@@ -54,7 +56,7 @@ def _parameter(name: str, field: FieldInfo) -> Parameter:
         declared = typer.Option(
             None,
             f"{flag(name)}/{flag(f'no_{name}')}" if field.annotation == bool | None else flag(name),
-            metavar=field.title or None,
+            metavar=field.title or " ",
             help=f"{field.description}{default}",
             show_default=False,
             rich_help_panel=str(field.json_schema_extra["group"]),

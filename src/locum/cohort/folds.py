@@ -1,22 +1,29 @@
-"""Deals patients into stratified folds."""
+"""Deals patients into stratified folds, or into those that a column names."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from locum.cohort.patients import Case, Patients
+from locum.cohort.table import folded_value
+from locum.errors import Problems
 
 
 def assign_folds(
-    cohorts: Iterable[Sequence[Case]], patients: Patients, folds: int, random: np.random.Generator
+    cohorts: Iterable[Sequence[Case]],
+    patients: Patients,
+    folds: int,
+    random: np.random.Generator,
+    placed: Mapping[int, int],
 ) -> dict[int, int]:
-    """The fold of each patient who can be scored.
+    """The fold of each patient who can be scored, or is `placed` already.
 
     Each cohort is stratified in turn, and a patient who is in several keeps one fold. scikit-learn's splitters
     can't take such prior placements, nor promise a rare class a patient in every fold.
     """
-    fold_of: dict[int, int] = {}
+    fold_of = dict(placed)
     for cohort in cohorts:
         members: dict[int, set[int]] = {}
         for case in cohort:
@@ -32,3 +39,28 @@ def assign_folds(
                 counts[fold] += 1
                 sizes[fold] += 1
     return fold_of
+
+
+def folds_by(
+    column: str, tested: Sequence[Case], everyone: Iterable[Case], patients: Patients
+) -> tuple[list[str], dict[int, int]]:
+    """The tested cases' values in order, and the fold of everyone who has one of them, in whichever table."""
+    problems = Problems()
+    problems.add(
+        *(f"{case.row.place(column)}: the cell is empty. Fill it in." for case in tested if not case.row[column])
+    )
+    written = {folded_value(case.row[column]): case.row[column] for case in tested if case.row[column]}
+    values = sorted(written, key=lambda value: re.sub(r"\d+", lambda digits: digits[0].zfill(20), value))
+    if len(values) < 2:
+        problems.add(f"{tested[0].row.table}: --split-by needs two values in column '{column}'. Choose another column.")
+    first: dict[int, Case] = {}
+    for case in (case for case in everyone if folded_value(case.row[column]) in written):
+        other = first.setdefault(patients.of[case], case).row
+        if folded_value(other[column]) != folded_value(case.row[column]):
+            problems.add(
+                f"{case.row.place(column)}: this is '{case.row[column]}', but the same patient or image is"
+                f" '{other[column]}' in {other.place()}. Give both one value, so that they share a fold."
+            )
+    problems.raise_any()
+    placed = {patient: values.index(folded_value(case.row[column])) for patient, case in first.items()}
+    return [written[value] for value in values], placed

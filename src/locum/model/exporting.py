@@ -107,9 +107,9 @@ def _weights_of(network: nn.Module, program: torch.onnx.ONNXProgram) -> dict[str
 
 def _without_traces(program: torch.onnx.ONNXProgram) -> bytes:
     """PyTorch notes where each operation came from, with this computer's paths."""
-    graph = program.model.graph
-    for part in (graph, *graph.all_nodes(), *(node for each in program.model.functions.values() for node in each)):
-        part.metadata_props.clear()
+    for graph in (program.model.graph, *program.model.functions.values()):
+        for node in graph.all_nodes():
+            node.metadata_props.clear()
     return program.model_proto.SerializeToString()
 
 

@@ -5,8 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from locum.errors import InputError
+from locum.errors import InputError, suggestion
 from locum.networks.convolution import Conv3d
+
+ANY_SIZE = {  # What frees these families of transformers from the size that they were trained at.
+    ("vision_transformer", "deit", "eva"): {"dynamic_img_size": True, "dynamic_img_pad": True},
+    ("swin_transformer", "swin_transformer_v2"): {"strict_img_size": False},
+}
 
 
 def timm_features(name: str, channels: int, width: int | None, stages: tuple[int, ...] | None = None) -> Any:
@@ -15,13 +20,19 @@ def timm_features(name: str, channels: int, width: int | None, stages: tuple[int
 
     # Only timm's own list: given a hub's address or a folder, it would download or read from there.
     if name not in timm.list_models():
-        raise InputError(f"timm has no network named '{name}'.")
+        raise InputError(f"timm has no network named '{name}'. {suggestion(name, timm.list_models())}")
+    if width and not timm.models.is_model_in_modules(name, ["resnet"]):
+        raise InputError(f"Only a ResNet can be narrowed, and '{name}' is not one. Leave out --width.")
     options: dict[str, Any] = {"channels": tuple(width * 2**stage for stage in range(4))} if width else {}
     options |= {"out_indices": stages} if stages else {}
+    if timm.models.get_pretrained_cfg_value(name, "fixed_input_size"):
+        if not (freeing := [own for kinds, own in ANY_SIZE.items() if timm.models.is_model_in_modules(name, kinds)]):
+            raise InputError(f"timm's '{name}' takes pictures of one size only. Choose a CNN, a ViT or a Swin.")
+        options |= freeing[0]
     try:
         return timm.create_model(name, in_chans=channels, features_only=True, feature_cls="getter", **options)
     except (TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"timm's '{name}' cannot serve as an encoder here ({error}). Choose a ResNet.") from error
+        raise InputError(f"timm's '{name}' cannot serve as an encoder here ({error}). Choose another.") from error
 
 
 def inflate(resnet: nn.Module) -> None:

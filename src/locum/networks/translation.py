@@ -65,6 +65,7 @@ class Generator(nn.Module):
             features = (merged * factors[..., None, None].to(merged.dtype)).flatten(0, 1)
             features = features.contiguous(memory_format=torch.channels_last)
         packed = functional.pixel_shuffle(self.unet.head(features), self.unet.encoder.finest)
+        packed = packed[..., : scans.shape[3], : scans.shape[4]]
         samples, log_error = packed.float().unflatten(0, by_sample).unbind(2)
         mean = samples.mean(dim=0)
         return [mean, (samples - mean).square().mean(dim=0), (log_error.mean(dim=0) + USUAL_LOG_ERROR).exp()]

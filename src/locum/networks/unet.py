@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from locum.errors import InputError
 from locum.images.patches import SIDE_MULTIPLE
 from locum.networks.backbones import timm_features
 from locum.networks.convolution import Conv3d
@@ -85,6 +86,10 @@ class PretrainedLevels(Levels):
         super().__init__()
         shrinks = timm_features(name, channels, width).feature_info.reduction()
         self.stages = tuple(stage for stage, shrink in enumerate(shrinks) if shrink <= SIDE_MULTIPLE)
+        if not self.stages:
+            raise InputError(f"timm's '{name}' shrinks a slice {shrinks[0]} times at once. Choose a finer --encoder.")
+        if len(set(shrinks)) == 1:  # A plain transformer, whose blocks all have one size.
+            self.stages = self.stages[:: -max(1, len(shrinks) // 4)][::-1]
         features = timm_features(name, channels, width, self.stages)
         self.backbone, self.widths, self.finest = features.model, features.feature_info.channels(), shrinks[0]
 
@@ -142,6 +147,7 @@ class UNet(nn.Module):
         packed = self.head(features[-1])
         by_slice = packed.transpose(1, 2) if self.volumetric else packed[:, None]
         logits = functional.pixel_shuffle(by_slice, self.encoder.finest).transpose(1, 2)
+        logits = logits[..., : scans.shape[3], : scans.shape[4]]  # A transformer may have padded to whole patches.
         return [logits, *(features[layer] for layer in layers)]
 
 

@@ -40,7 +40,7 @@ def describe_study(
     findings = describe_scores(study.task, experiment.title, scorer, {arm.name: each for arm, each in outcomes.items()})
     if curves := {arm.name: _learning_curve(arm, trained) for arm in study.arms if arm.stage.epochs}:
         findings["charts"].append(describe_chart(LEARNING, curves))
-    main_cohort = experiment.arms.get("baseline", study.arms[0]).cohort
+    main_cohort = experiment.main_cohort
     on_main_cohort = {arm.name: each for arm, each in outcomes.items() if arm.cohort == main_cohort}
     notes = list(experiment.notes)
     if copies := len(study.splits.patients.copies):
@@ -118,6 +118,7 @@ def _design(study: Study) -> str:
     if not study.splits.tests:
         return "trained on every case"
     design = f"{folds}-fold cross-validation by patient" if folds > 1 else "a separate test set"
+    design = f"{design}, leaving out each {study.settings.split_by} in turn" if study.splits.names else design
     return design + (f", repeated {repeats} times" if repeats > 1 else "")
 
 
@@ -134,14 +135,17 @@ def _methods(study: Study, plan: Plan, trained: Trained, has_comparisons: bool) 
         study.experiment.methods(study.stages),
         *dict.fromkeys(note for records in trained.records.values() for each in records for note in each.notes),
     ]
+    if getattr(study.settings, "teacher_model", None):
+        sentences.append("The teacher was the first network of a saved model, unchanged. It had seen no test scan.")
     if steps:
         sentences.append(f"The number of steps was fixed before training ({steps}).")
     if study.experiment.has_test_set:
         sentences += [f"Figures come from {_design(study)}. No stage saw one of its patients.", INTERVALS]
     elif study.splits.tests:
         sentences += [
-            f"Figures come from stratified {_design(study)}, with out-of-fold predictions pooled. No stage saw a"
-            " patient on whom it was tested, and cases that showed the same image were kept in one fold.",
+            f"Figures come from {'' if study.splits.names else 'stratified '}{_design(study)}, with out-of-fold"
+            " predictions pooled. No stage saw a patient on whom it was tested, and cases that showed the same image"
+            " were kept in one fold.",
             INTERVALS,
         ]
     if has_comparisons:

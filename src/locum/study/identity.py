@@ -14,6 +14,7 @@ from locum.errors import InputError, listed
 from locum.images.masks import read_mask
 from locum.images.signature import content_digest
 from locum.progress import Progress
+from locum.study.study import Study
 from locum.tasks.contract import Experiment, Json
 from locum.tasks.settings import StudySettings, flag
 from locum.training.weights import is_local, weights_file
@@ -46,7 +47,7 @@ def _file_digest(path: Path) -> str:
 
 def identify_settings(task: str, settings: StudySettings) -> Json:
     def plain(name: str, value: Any) -> Any:
-        if name.endswith("weights") and value and is_local(value) and weights_file(value).is_file():
+        if name.endswith(("weights", "model")) and value and is_local(str(value)) and weights_file(value).is_file():
             return f"a file with the checksum {_file_digest(weights_file(value))[:8]}"
         return "a table" if isinstance(value, Path) else value
 
@@ -55,11 +56,12 @@ def identify_settings(task: str, settings: StudySettings) -> Json:
     return json.loads(json.dumps({"Locum's version": __version__, "The task": task} | named))
 
 
-def identify_data(experiment: Experiment, contents: Contents) -> Json:
+def identify_data(study: Study, contents: Contents) -> Json:
     def of(case: Case) -> Json:
-        return contents[case] | {"patient id": folded_value(case.row.patient), "label": case.stratum}
+        fold = {"fold": study.splits.fold(case)} if study.settings.split_by else {}
+        return contents[case] | fold | {"patient id": folded_value(case.row.patient), "label": case.stratum}
 
-    return {name: [[case.row.case, of(case)] for case in cases] for name, cases in experiment.cohorts.items()}
+    return {name: [[case.row.case, of(case)] for case in cases] for name, cases in study.experiment.cohorts.items()}
 
 
 def require_same(out: Path, earlier: Json, now: Json) -> None:

@@ -157,9 +157,10 @@ def _scoring_seconds(study: Study, networks: dict[str, nn.Module]) -> float:
         began = monotonic()
         outputs = experiment.outputs(arm, network, timed)
         per_case[key] = (monotonic() - began) / len(timed)
-    began = monotonic()
-    experiment.illustrate(arm, Tested(cases[0], outputs[0], scorer.fit(cases, None), network))
     galleries = [experiment.gallery(len(cases), is_saved=number == 0) for number in range(len(study.arms))]
+    began = monotonic()
+    if any(galleries):
+        experiment.illustrate(arm, Tested(cases[0], outputs[0], scorer.fit(cases, None), network))
     pictures = sum(map(len, galleries)) * (monotonic() - began)
     scoring = sum(per_case[_scoring_kind(arm)] * len(experiment.cohorts[arm.cohort]) for arm in study.arms)
     return REPORT_SECONDS + pictures + scoring * len(study.own_splits) / study.splits.folds

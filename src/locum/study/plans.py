@@ -77,5 +77,6 @@ def _content(study: Study, plan: Plan, identity: Json, earlier: Json) -> Json:
             {name: {case.row.case: splits.fold(case, repeat) for case in splits.cohorts[name]} for name in scored}
             for repeat in range(study.settings.repeats)
         ],
+        "fold_names": splits.names,
         "identity": identity,
     }

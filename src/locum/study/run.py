@@ -78,7 +78,7 @@ def run_study(task: str, settings: StudySettings, progress: Progress, started: f
 
 def open_study(task: str, settings: StudySettings, progress: Progress) -> Study:
     problems, earlier = Problems(), None
-    settings = with_initial_settings(settings)
+    settings = with_initial_settings(task, settings)
     with problems.gathering():
         earlier = earlier_plan(settings.out)
     with problems.gathering():
@@ -101,7 +101,7 @@ def open_study(task: str, settings: StudySettings, progress: Progress) -> Study:
 
 def prepare_study(study: Study, started: float, progress: Progress) -> Plan:
     settings, contents = study.settings, read_contents(study.experiment, progress)
-    identity = {"settings": identify_settings(study.task, settings), "data": identify_data(study.experiment, contents)}
+    identity = {"settings": identify_settings(study.task, settings), "data": identify_data(study, contents)}
     if earlier := earlier_plan(settings.out):
         require_same(settings.out, earlier["identity"], identity)
     cache = Cache(settings.cache or settings.out.absolute().parent / CACHE, contents)
@@ -133,6 +133,9 @@ def _announce(study: Study, plan: Plan, progress: Progress) -> None:
     for name, cases in study.splits.used(study.stages).items():
         patients = {study.splits.patients.of[case] for case in cases}
         progress.say(f"{name.capitalize()}: {len(cases)} cases of {len(patients)} patients.")
+    if study.splits.names:
+        folds = ", ".join(f"{number} tests '{name}'" for number, name in enumerate(study.splits.names))
+        progress.say(f"Folds by {study.settings.split_by}: {folds}.")
     if left_out := study.experiment.left_out:
         progress.say(f"Left out of a stage for an empty cell or their size: {len(left_out)} cases (see cases.html).")
     for notice, count in Counter(notice for *_, notice in reading_notices(study)).items():

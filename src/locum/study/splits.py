@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from locum.cohort.folds import assign_folds
+from locum.cohort.folds import assign_folds, folds_by
 from locum.cohort.patients import Case, Patients, link_patients
 from locum.errors import InputError
 from locum.tasks.arms import Stage
@@ -26,6 +26,7 @@ class Splits:
     folds: int  # 1 with a test set.
     tests: bool  # Whether anyone is tested.
     fold_of: list[dict[int, int]]  # For each repeat, the fold of each patient who is scored.
+    names: list[str]  # Of the folds, if a column gave them.
 
     @classmethod
     def of(cls, experiment: Experiment, settings: StudySettings) -> "Splits":
@@ -35,14 +36,19 @@ class Splits:
         patients = link_patients(everyone, ids_span_tables=not settings.separate_patients)
         names = {arm.cohort for arm in experiment.arms.values() if not arm.variant_of}
         scored = {name: cases for name, cases in cohorts.items() if name in names}
-        folds = 1 if experiment.has_test_set else settings.folds
+        values, placed = list[str](), dict[int, int]()
+        if settings.split_by:
+            table = cohorts[experiment.main_cohort][0].row.table
+            own = [case for cases in scored.values() for case in cases if case.row.table == table]
+            values, placed = folds_by(settings.split_by, own, everyone, patients)
+        folds = 1 if experiment.has_test_set else len(values) or settings.folds
         if (settings.fold or 0) >= folds:
             raise InputError(f"--fold {settings.fold} is not in this study, whose folds are 0 to {folds - 1}.")
         fold_of = [
-            assign_folds(scored.values(), patients, folds, np.random.default_rng([settings.seed, repeat]))
+            assign_folds(scored.values(), patients, folds, np.random.default_rng([settings.seed, repeat]), placed)
             for repeat in range(settings.repeats)
         ]
-        splits = cls(cohorts, patients, folds, folds > 1 or experiment.has_test_set, fold_of)
+        splits = cls(cohorts, patients, folds, folds > 1 or experiment.has_test_set, fold_of, values)
         splits._require_enough(scored, experiment.scorer)
         return splits
 
@@ -90,10 +96,10 @@ class Splits:
             for name, cases in strata.items() if scorer.strata_are_labels else [(title, cohort)]:
                 people = len({self.patients.of[case] for case in cases})
                 reached = min(len({self.fold(case, repeat) for case in cases}) for repeat in range(len(self.fold_of)))
-                if people < self.folds or reached < min(2, self.folds):
+                if (people < self.folds and not self.names) or reached < min(2, self.folds):
                     problems.append(
                         f"{cohort[0].row.table}: '{name}' has {people} patient(s) in {reached} of the {self.folds}"
-                        " folds, once cases with the same image count as one patient. Lower --folds, or add patients."
+                        " folds, once cases with the same image count as one patient. Add patients, or use fewer folds."
                     )
         if problems:
             raise InputError(*problems)

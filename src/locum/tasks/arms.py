@@ -1,7 +1,10 @@
 """Stages, and the arms that chain them."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
+
+USUAL_STEPS = {False: (1000, 10_000), True: (5000, 50_000)}  # The least and the most, by whether there is a GPU.
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,16 @@ class Arm:
     by_default: bool = True
     variant_of: "Arm | None" = None  # The same networks and thresholds, given other scans. It comes with that arm.
     ablation_of: str | None = None  # The arm that it differs from in one idea, and so is compared with.
+
+
+def usual_steps(wanted: float, *, has_gpu: bool) -> float:
+    least, most = USUAL_STEPS[has_gpu]
+    return min(max(wanted, least), most)
+
+
+def as_epochs(steps: float, cases: Sized, batch: int) -> float:
+    """A fold has fewer of the cases, and so takes fewer steps."""
+    return steps / math.ceil(len(cases) / batch)
 
 
 def in_order(stages: Iterable[Stage]) -> list[Stage]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from locum.errors import InputError
+
 if TYPE_CHECKING:
     import numpy as np
     from torch import nn
@@ -62,18 +64,18 @@ class Columns:
 class Scorer(ABC):
     """Turns networks' outputs into results and figures, in NumPy."""
 
-    metric_names: Mapping[str, str]  # The first is the main metric.
+    metric_names: Mapping[str, str]  # The first is the main metric, of which more is better.
     metric_notes: str
-    strata: Sequence[str]  # The name of each `Case.stratum`.
+    strata: Sequence[str] = ("cases",)  # The name of each `Case.stratum`.
     strata_are_labels = False  # If so, every fold needs each, and they must not be guessable without the anatomy.
 
     @property
     def main_metric(self) -> str:
         return next(iter(self.metric_names))
 
-    @abstractmethod
     def fit(self, cases: Sequence[Case], outputs: Sequence[Any] | None) -> Json:
         """Chooses thresholds and the like on held-out outputs. With None, gives defaults for these training cases."""
+        return {}
 
     @abstractmethod
     def results(self, cases: Sequence[Case], outputs: Sequence[Any], decision: Json) -> Results:
@@ -83,16 +85,16 @@ class Scorer(ABC):
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
         """Every metric, for each row of weights."""
 
-    @abstractmethod
-    def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]: ...
+    def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:
+        return {}
 
     @abstractmethod
     def errors(self, results: Results) -> np.ndarray:
         """How wrong each case is."""
 
-    @abstractmethod
     def caption(self, result: Mapping[str, Any]) -> str:
-        """One case's result in a line."""
+        """One case's result in a line, under its picture."""
+        return ""
 
     def independent_tests(self, first: Results, second: Results) -> Mapping[str, float]:
         """Further p-values for the main metric, which hold only where each patient has one case."""
@@ -109,12 +111,16 @@ class Experiment(ABC):
     notice = ""  # What a reader must know before any figure.
     also_reads = Columns()
     output_type: type  # Of `outputs`: an array, a number, or a dataclass of such.
-    picture_notes: str
+    picture_notes = ""
     cohorts: Cohorts
     left_out: list[LeftOut]
     notes: list[str]
     arms: Mapping[str, Arm]
     scorer: Scorer
+
+    @property
+    def main_cohort(self) -> str:
+        return self.arms.get("baseline", next(iter(self.arms.values()))).cohort
 
     @abstractmethod
     def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
@@ -136,21 +142,21 @@ class Experiment(ABC):
     def outputs(self, arm: Arm, network: Network, cases: Sequence[Case]) -> Sequence[Any]:
         """What the scorer needs of each case."""
 
-    @abstractmethod
     def gallery(self, count: int, *, is_saved: bool) -> Mapping[int, str]:
         """Which of an arm's cases to picture, by rank from the worst, each with a word on why."""
+        return {}
 
-    @abstractmethod
     def illustrate(self, arm: Arm, tested: Tested) -> np.ndarray:
-        """An RGB picture, from 0 to 1."""
+        """An RGB picture, from 0 to 1. A task with a gallery needs it."""
+        raise NotImplementedError
 
     @abstractmethod
     def describe_model(self, arm: Arm, decision: Json) -> Json:
         """All that `Task.predictor` and `Task.network` need. It holds no id or path."""
 
-    @abstractmethod
     def choices(self, stages: Sequence[Stage]) -> Json:
         """What the preset and the data decided, for the plan."""
+        return {}
 
     @abstractmethod
     def methods(self, stages: Sequence[Stage]) -> str:
@@ -217,6 +223,6 @@ class Task(ABC):
     def network(self, description: Json) -> nn.Module:
         """A saved model's network, without its weights."""
 
-    @abstractmethod
     def write_demo(self, folder: Path) -> tuple[Json, Path]:
         """Writes phantoms. Gives the settings of a short study on them, and a table of new cases to predict."""
+        raise InputError("This task has no demo. Choose segment, classify, anomaly or match.")

@@ -43,6 +43,7 @@ class StudySettings(BaseModel):
     steps: int | None = option(None, "N", "Steps for every stage, for a run that repeats exactly.", "Study", gt=0)
     folds: int = option(5, "K", "Folds of cross-validation; 1 trains on every case and scores none.", "Study", ge=1)
     fold: int | None = option(None, "K", "Train only this fold, from 0, as one job of an array.", "Study", ge=0)
+    split_by: str | None = option(None, "COLUMN", "A fold for each value, such as a site or your own fold.", "Study")
     repeats: int = option(1, "R", "Repeats of the cross-validation.", "Study", ge=1)
     arms: Names = option([], "NAMES", "Train only these arms; 'all' adds every ablation.", "Study")
     preset: Literal["default", "paper"] = option("default", "default|paper", "Networks and schedule.", "Study")
@@ -53,16 +54,18 @@ class StudySettings(BaseModel):
         None, "cpu|gpu", "Size the work for this, if not the device.", "Study"
     )
     cache: Path | None = option(None, "DIR", "For prepared scans. Default: locum-cache, beside RUN.", "Study")
-    init: Path | None = option(None, "MODEL", "Start from what 'locum train pretrain' made.", "Networks")
     weights: Weights = option(None, "NAME|FILE|none", "Initial weights; only 'none' is random.", "Networks")
     teacher_weights: Weights = option(None, "NAME|FILE|none", "The teacher's initial weights.", "Networks")
+    learning_rate: float | None = option(None, "X", "For every stage.", "Networks", gt=0)
 
     @model_validator(mode="after")
     def _check_study(self) -> Self:
         if self.minutes and self.steps:
             raise ValueError("--minutes and --steps both set the length of training. Give one.")
-        if self.init and self.weights:
-            raise ValueError("--init and --weights both set the initial weights. Give one.")
+        if self.split_by and "folds" in self.model_fields_set:
+            raise ValueError("--split-by and --folds both set the folds. Give one.")
+        if self.split_by and self.split_by.casefold() not in map(str.casefold, self.subgroups):
+            self.subgroups = [*self.subgroups, self.split_by]
         if self.folds == 1 and self.repeats > 1:
             raise ValueError("--repeats needs --folds 2 or more.")
         return self
@@ -102,3 +105,26 @@ class StudySettings(BaseModel):
         if fault["type"] == "missing" and len(fault["loc"]) == 1:
             return f"{flag(name)} is missing. {cls.model_fields[name].description}"
         return f"{flag(name)} {fault['input']!r}: {message}."
+
+
+class EncoderSettings(StudySettings):
+    """Of a task whose default network is built on one of timm's."""
+
+    encoder: str | None = option(None, "NAME", "Any timm network, with its own weights unless --weights.", "Networks")
+    init: Path | None = option(None, "MODEL", "Start from what 'locum train pretrain' made.", "Networks")
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if self.init and (self.weights or self.encoder):
+            raise ValueError("--init sets the encoder and its initial weights. Leave out --weights and --encoder.")
+        return self
+
+
+class TaughtSettings(StudySettings):
+    """Of a task with a teacher."""
+
+    teacher_model: Path | None = option(None, "MODEL", "A teacher that was trained on other patients.", "Teacher")
+
+    def refuse_with_teacher_model(self, *names: str) -> None:
+        if self.teacher_model and (given := [flag(name) for name in names if getattr(self, name)]):
+            raise ValueError(f"--teacher-model is used as it was trained. Leave out {' and '.join(given)}.")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -18,7 +19,7 @@ KINETICS = "kinetics400"
 KINETICS_SHA256_PREFIX = "91a641e6"  # As in the published file's name.
 
 
-def is_model(source: str) -> bool:
+def is_model(source: Path | str) -> bool:
     return (Path(source) / "model.json").is_file()
 
 
@@ -28,26 +29,41 @@ def is_local(source: str) -> bool:
     return Path(source).is_file() or is_model(source) or source.lower().endswith(endings)
 
 
-def weights_file(source: str) -> Path:
+def weights_file(source: Path | str) -> Path:
     return Path(source, "network-0.safetensors") if is_model(source) else Path(source)
 
 
-def source_named(given: str) -> str:
-    """A file's path as it is, or a name in its one spelling."""
-    return given if is_local(given) else given.lower().removeprefix("timm/")
+def saved_description(model: Path | str) -> dict[str, Any]:
+    return json.loads(Path(model, "model.json").read_bytes())["description"]
 
 
-def timm_encoder(source: str) -> str:
-    """The timm network that weights are for. A file, or none, is taken to be for the standard one."""
-    if is_model(source):
-        source = json.loads(Path(source, "model.json").read_bytes())["description"]["architecture"]["encoder"] or "none"
-    return (IMAGENET if source in ("none", KINETICS) or is_local(source) else source).partition(".")[0]
+def choose_start(weights: str | None, encoder: str | None, standard: str, *, on_timm: bool) -> tuple[str, str | None]:
+    """Where a network's initial weights come from and, if it is built `on_timm`, which network of timm's that is."""
+    given = weights or encoder or standard
+    source = given if is_local(given) else _spelled(given)
+    if not on_timm:
+        if encoder:
+            raise InputError(
+                f"Only the default network takes an encoder. Leave out '{encoder}', or --preset and --network."
+            )
+        return source, None
+    if encoder:
+        name = _spelled(encoder)
+    elif is_model(source):
+        name = saved_description(source)["architecture"]["encoder"] or IMAGENET
+    else:
+        name = IMAGENET if source in ("none", KINETICS) or is_local(source) else source
+    return source, name.partition(".")[0]
+
+
+def _spelled(name: str) -> str:
+    return name.lower().removeprefix("timm/")
 
 
 def describe_source(source: str) -> str:
     """It goes in the report, so it names no path."""
     if is_model(source):
-        return "the weights of a masked auto-encoder that had seen no test scan"
+        return "the weights of a saved model that had seen no test scan"
     return "weights in a local file" if is_local(source) else f"{'random' if source == 'none' else source} weights"
 
 
@@ -107,7 +123,7 @@ def load_pretrained(network: nn.Module, weights: Weights, colours: Tensor | None
         if given is None or given.shape != own.shape:
             raise InputError(
                 f"the weights do not fit this network: they have no '{name}' of shape {tuple(own.shape)}. Pretrained"
-                " weights need the network's standard width; 'none' starts any width from random weights."
+                " weights need their own --encoder, at its standard width; 'none' starts from random weights."
             )
         fitted[name] = given
     network.load_state_dict(fitted)

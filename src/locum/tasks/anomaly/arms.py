@@ -1,13 +1,10 @@
 """A plain threshold, the preset's method, and that method with each of the paper's ideas turned the other way."""
 
-import math
-
 from locum.tasks.anomaly.data import HEALTHY, SCORED, Data
 from locum.tasks.anomaly.presets import Preset
-from locum.tasks.arms import Arm, Stage
+from locum.tasks.arms import Arm, Stage, as_epochs, usual_steps
 
 PASSES = {False: 2, True: 100}  # Over every healthy slice, by whether there is a GPU.
-USUAL_STEPS = {False: (1000, 10_000), True: (5000, 50_000)}  # The least and the most.
 HEALTHY_THRESHOLD = "healthy_threshold"
 CHANGES: dict[str, dict[str, object]] = {  # What an arm alters in the student's `Method`.
     "baseline": {"samples": 1, "injects": False, "gate": "none"},
@@ -19,11 +16,8 @@ CHANGES: dict[str, dict[str, object]] = {  # What an arm alters in the student's
 
 def define_arms(preset: Preset, data: Data) -> dict[str, Arm]:
     steps_a_pass = data.healthy_slices / preset.patch_share**2 / preset.batch
-    least, most = USUAL_STEPS[data.has_gpu]
-    steps = (
-        preset.epochs * steps_a_pass if preset.epochs else min(max(PASSES[data.has_gpu] * steps_a_pass, least), most)
-    )
-    epochs = steps / math.ceil(len(data.cohorts[HEALTHY]) / preset.batch)
+    usual = usual_steps(PASSES[data.has_gpu] * steps_a_pass, has_gpu=data.has_gpu)
+    epochs = as_epochs(preset.epochs * steps_a_pass if preset.epochs else usual, data.cohorts[HEALTHY], preset.batch)
     l1, gan = (Stage(kind, kind, "generator", (HEALTHY,), epochs, preset.batch) for kind in ("l1", "gan"))
     untrained = Stage("uniform", "uniform", "uniform", (HEALTHY,), epochs=0, batch=1)
     student = gan if preset.adversary else l1

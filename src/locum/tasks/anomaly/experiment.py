@@ -33,7 +33,7 @@ from locum.tasks.anomaly.trials import Trials
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Tested
 from locum.training.loop import Lesson
-from locum.training.weights import IMAGENET, Weights, get_weights, source_named, timm_encoder
+from locum.training.weights import IMAGENET, Weights, choose_start, get_weights
 
 PATCH_SIDES = (32, 256)  # The least and the most.
 
@@ -52,11 +52,12 @@ class AnomalyExperiment(Experiment):
         self.arms = define_arms(self._preset, data)
         self.scorer = AnomalyScorer(settings.false_positives, in_mm=data.preparation.spacing is not None)
         pretrained = self._preset.pretrained
-        self._source = source_named(settings.weights or (IMAGENET if pretrained else "none"))
+        standard = IMAGENET if pretrained else "none"
+        self._source, encoder = choose_start(settings.weights, settings.encoder, standard, on_timm=pretrained)
         self._weights: Weights | None = None
         self._plan = Architecture(
             network="light" if pretrained else "plain",
-            encoder=timm_encoder(self._source) if pretrained else None,
+            encoder=encoder,
             width=settings.width,
             sources=len(settings.inputs),
             context=int(pretrained and data.preparation.plane is not None),

@@ -5,12 +5,12 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from locum.cohort.table import folded
-from locum.tasks.settings import StudySettings, option
+from locum.tasks.settings import EncoderSettings, option
 
 Appearance = Literal["bright", "dark", "either"]
 
 
-class AnomalySettings(StudySettings):
+class AnomalySettings(EncoderSettings):
     """A setting left at None follows the preset or the data."""
 
     target: str = option(..., "COLUMN", "The scan that shows the lesions. It is synthesised from --inputs.", "Data")
@@ -29,13 +29,12 @@ class AnomalySettings(StudySettings):
     opening: int = option(5, "PIXELS", "Findings that are narrower than this are dropped.", "Detection", ge=1, le=99)
 
     width: int | None = option(None, "N", "The first level's channels (64).", "Networks", ge=4)
-    learning_rate: float | None = option(None, "X", "For every stage.", "Networks", gt=0)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         columns = [each for each in (*self.inputs, self.target, self.mask, self.healthy, self.roi) if each]
         if twice := [each for at, each in enumerate(columns) if folded(each) in map(folded, columns[:at])]:
             raise ValueError(f"'{twice[0]}' is named twice. Inputs, target, mask, healthy and roi each need their own.")
-        if self.teacher_weights:
+        if self.teacher_weights not in (None, "none"):
             raise ValueError("This task has no teacher network. Leave out --teacher-weights.")
         return self

@@ -1,5 +1,6 @@
 """Builds the classifier that a study or a saved model describes, and finds its initial weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from locum.networks.classifier import Classifier, Encoder
@@ -13,11 +14,12 @@ from locum.training.weights import (
     IMAGENET,
     KINETICS,
     Weights,
+    choose_start,
     describe_source,
     get_weights,
     load_pretrained,
-    source_named,
-    timm_encoder,
+    read_weights,
+    weights_file,
 )
 
 STANDARD_WEIGHTS = {"slices": IMAGENET, "video": KINETICS, "vit": "none"}  # The paper's ViT starts from random.
@@ -47,15 +49,23 @@ class Blueprint:
     architecture: Architecture
     source: str  # A name, a file, or "none".
     _weights: Weights | None = None
+    class_order: Sequence[int] | None = None  # If it is a saved classifier, used whole: its number for each class.
 
     @classmethod
     def of(
-        cls, network: NetworkName, weights: str | None, width: int | None, depth: int, scans: Preparation, classes: int
+        cls,
+        network: NetworkName,
+        weights: str | None,
+        encoder: str | None,
+        width: int | None,
+        depth: int,
+        scans: Preparation,
+        classes: int,
     ) -> "Blueprint":
-        source = source_named(weights or STANDARD_WEIGHTS[network])
+        source, encoder = choose_start(weights, encoder, STANDARD_WEIGHTS[network], on_timm=network == "slices")
         architecture = Architecture(
             network=network,
-            encoder=timm_encoder(source) if network == "slices" else None,
+            encoder=encoder,
             width=width,
             depth=depth,
             channels=scans.channels,
@@ -67,12 +77,15 @@ class Blueprint:
 
     def fetch(self) -> None:
         """Gets the weights, and checks that they fit."""
-        self._weights = get_weights(self.source)
+        self._weights = read_weights(weights_file(self.source)) if self.class_order else get_weights(self.source)
         self.build()
 
     def build(self) -> Classifier:
         classifier = build_classifier(self.architecture)
-        if self._weights is not None:
+        if self._weights is not None and self.class_order:
+            head = {name: self._weights[name][list(self.class_order)] for name in ("head.weight", "head.bias")}
+            load_pretrained(classifier, {**self._weights, **head})
+        elif self._weights is not None:
             load_pretrained(getattr(classifier.encoder, "backbone", classifier.encoder), self._weights)
         return classifier
 

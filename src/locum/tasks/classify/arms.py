@@ -1,5 +1,7 @@
 """The paper's six rows and the two controls, as chains of stages."""
 
+from dataclasses import replace
+
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.classify.data import LABELLED, PRETRAINING, TAUGHT, TEACHER, Data
 from locum.tasks.classify.presets import Preset
@@ -34,6 +36,7 @@ def define_arms(preset: Preset, data: Data, *, separate_unlabelled: bool) -> dic
         return {arm.name: arm for arm in arms}
 
     teacher = stage("teacher", None, None, TEACHER)
+    teacher = replace(teacher, epochs=0) if data.trained_teacher else teacher
     finetune = stage("finetune", start)
 
     def distil(start: Stage | None) -> Stage:
@@ -49,6 +52,8 @@ def define_arms(preset: Preset, data: Data, *, separate_unlabelled: bool) -> dic
         Arm("student", f"{first}, then distillation.", distil(finetune), LABELLED),
         Arm("control", f"The student, with {instead} in place of the teacher.", control, LABELLED),
     ]
+    if data.trained_teacher and not data.partners:
+        del arms[0]  # An unpaired teacher's table may be the very one that it was trained on.
     ablations = {
         "labels_only": ("Labels alone, in one stage.", stage("supervised")),
         "pretrained": ("Masked pre-training, then labels.", stage("supervised", pretrain)),

@@ -15,6 +15,7 @@ from locum.tasks.classify.preparation import Crop, Preparation
 from locum.tasks.classify.presets import PRESETS
 from locum.tasks.classify.settings import ClassifySettings
 from locum.tasks.classify.survey import Surveyed, plan_preparation, survey
+from locum.tasks.classify.teachers import TrainedTeacher
 
 LABELLED = "labelled"
 TEACHER = "teacher"
@@ -27,6 +28,7 @@ class Data:
     classes: list[str]
     student: Preparation
     teacher: Preparation | None = None
+    trained_teacher: TrainedTeacher | None = None
     cohorts: dict[str, list[Case]] = field(default_factory=dict)
     partners: dict[Case, Case] = field(default_factory=dict)  # The teacher's scans of the same row, if paired.
     uncropped: set[Case] = field(default_factory=set)  # Pre-trained on in random crops, at the preset's spacing.
@@ -83,9 +85,10 @@ class _Reader:
                 side.labels[row] = numbers[folded_value(row[column])]
             elif row[column]:
                 self.problems.add(f"{row.place(column)}: no case with the student's scans is '{row[column]}'.")
-        self.problems.add(*scarce_classes(side.table, side.labels, classes, self.settings.folds))
+        folds = 2 if self.settings.split_by else self.settings.folds
+        self.problems.add(*scarce_classes(side.table, side.labels, classes, folds))
 
-    def classes(self, student: _Side | None, teacher: _Side | None) -> list[str]:
+    def classes(self, student: _Side | None, teacher: _Side | None, trained: TrainedTeacher | None) -> list[str]:
         settings, classes = self.settings, None
         if student and self.has_labels(student, settings.label):
             with self.problems.gathering():
@@ -100,12 +103,16 @@ class _Reader:
                     numbers = class_numbers(classes or [])
                 if classes:
                     self.label(teacher, column, numbers, classes)
+                if classes and trained:
+                    trained.match_classes(class_numbers(classes), numbers)
         return classes or []
 
 
 def read_data(settings: ClassifySettings, problems: Problems, progress: Progress) -> Data:
     reader = _Reader(settings, problems, progress)
     crop, teacher_crop = _crops(settings)
+    trained = TrainedTeacher.of(settings.teacher_model, settings.teacher_inputs) if settings.teacher_model else None
+    teacher_crop = trained.described.preparation.crop if trained else teacher_crop
     table = reader.table(settings.table)
     if table:
         problems.add(*table.missing(settings.subgroups))
@@ -113,7 +120,7 @@ def read_data(settings: ClassifySettings, problems: Problems, progress: Progress
     student = reader.side("the cases", table, settings.inputs, crop, cropped=True)
     teacher = reader.side("the teacher's cases", teacher_table, settings.teacher_inputs, teacher_crop, cropped=True)
     extra = reader.side("the unlabelled cases", reader.table(settings.unlabelled), settings.inputs, crop, cropped=False)
-    classes = reader.classes(student, teacher)
+    classes = reader.classes(student, teacher, trained)
     problems.raise_any()
     assert student
 
@@ -128,7 +135,8 @@ def read_data(settings: ClassifySettings, problems: Problems, progress: Progress
     data.cohorts[LABELLED] = [case for case in cases.values() if case.stratum is not None]
     data.cohorts[PRETRAINING] = [case for case in cases.values() if not extra or case.stratum is None]
     if teacher:
-        data.teacher = plan(teacher, settings.teacher_inputs, teacher_crop, settings.teacher_size)
+        planned = plan(teacher, settings.teacher_inputs, teacher_crop, settings.teacher_size)
+        data.teacher, data.trained_teacher = trained.described.preparation if trained else planned, trained
         _add_teacher(data, teacher, cases)
     if extra:
         _add_unlabelled(data, extra, preset.pretraining_spacing)

@@ -44,9 +44,8 @@ class ClassifyExperiment(Experiment):
         self._settings, self._data, self._preset = settings, data, PRESETS[settings.preset]
         self.title = title(settings.label, settings.inputs)
         self.cohorts, self.left_out, self.notes = data.cohorts, data.left_out, data.notes
-        self.also_reads = Columns(
-            [settings.roi, settings.teacher_roi], cells=[settings.centre, settings.teacher_centre]
-        )
+        crops = [each.crop for each in (data.student, data.teacher) if each]
+        self.also_reads = Columns([crop.roi for crop in crops], cells=[crop.centre for crop in crops])
         if settings.weights and is_model(settings.weights):
             self._preset = replace(self._preset, pretrains=False)
         self.arms = define_arms(self._preset, data, separate_unlabelled=settings.unlabelled is not None)
@@ -55,13 +54,19 @@ class ClassifyExperiment(Experiment):
 
         blueprint = partial(Blueprint.of, depth=settings.depth, classes=len(data.classes))
         network = settings.network or self._preset.network
-        self._student = blueprint(network, settings.weights, settings.width, scans=data.student)
+        self._student = blueprint(network, settings.weights, settings.encoder, settings.width, scans=data.student)
         self._teacher = None
-        if data.teacher:
+        if data.teacher and not data.trained_teacher:
             network = settings.teacher_network or self._preset.teacher_network
-            self._teacher = blueprint(network, settings.teacher_weights, settings.teacher_width, scans=data.teacher)
+            self._teacher = blueprint(
+                network, settings.teacher_weights, settings.teacher_encoder, settings.teacher_width, scans=data.teacher
+            )
         for each in filter(None, (self._student, self._teacher)):
             each.architecture.turned = self._preset.augments and each.architecture.kind == "volume"
+        if saved := data.trained_teacher:
+            self._teacher = Blueprint(
+                saved.described.architecture, str(settings.teacher_model), class_order=saved.class_order
+            )
 
     def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
         self._cache = cache
@@ -94,6 +99,8 @@ class ClassifyExperiment(Experiment):
         if stage.start:
             pupil.classifier.load_state_dict(trained[stage.start].state_dict())
         cases = training[stage.cohorts[0]]
+        if not stage.epochs:
+            return Lesson.none_for(pupil.classifier)
         if stage.kind == "pretrain":
             return lessons.pretraining(pupil, cases, self._cache)
         if stage.kind in ("distil", "self_train", "smooth"):

@@ -21,7 +21,8 @@ def describe_methods(
         source = "unlabelled patients" if settings.unlabelled else "each training fold's own scans"
         sentences.append(f"Masked pre-training used {source}, with {MASKED_SHARE:.0%} of the patches hidden.")
     if "teacher" in schedules and data.teacher:
-        sentences += [f"The teacher was {teacher}, trained anew in each fold.", _preparation(data.teacher)]
+        anew = "" if data.trained_teacher else ", trained anew in each fold"
+        sentences += [f"The teacher was {teacher}{anew}.", _preparation(data.teacher)]
     if "distil" in schedules:
         partner = "a random teacher's case with the same label" if settings.teacher_cases else "the same case"
         sentences.append(

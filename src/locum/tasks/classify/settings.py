@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from locum.tasks.settings import CommaSeparated, Names, StudySettings, flag, option
+from locum.tasks.settings import CommaSeparated, EncoderSettings, Names, TaughtSettings, flag, option
 
 NetworkName = Literal["slices", "vit", "video"]
 Box = Annotated[list[PositiveFloat] | None, CommaSeparated]
 NETWORKS = "slices|vit|video"
+FIXED_BY_A_MODEL = ("weights", "encoder", "network", "width", "size", "roi", "box", "centre", "learning_rate")
 
 
 def _whole_patches(size: tuple[int, int, int] | None) -> tuple[int, int, int] | None:
@@ -21,7 +22,7 @@ def _whole_patches(size: tuple[int, int, int] | None) -> tuple[int, int, int] | 
 Size = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt] | None, CommaSeparated, AfterValidator(_whole_patches)]
 
 
-class ClassifySettings(StudySettings):
+class ClassifySettings(EncoderSettings, TaughtSettings):
     """A setting left at None follows the preset or the data."""
 
     label: str = option("label", "COLUMN", "The column of classes.", "Data")
@@ -55,6 +56,7 @@ class ClassifySettings(StudySettings):
     depth: int = option(12, "N", "A ViT's blocks.", "Networks", ge=1)
     learning_rate: float | None = option(None, "X", "For the student's labelled stages.", "Networks", gt=0)
     teacher_network: NetworkName | None = option(None, NETWORKS, "As --network, for the teacher.", "Networks")
+    teacher_encoder: str | None = option(None, "NAME", "As --encoder, for the teacher.", "Networks")
     teacher_width: int | None = option(None, "N", "As --width, for the teacher.", "Networks", ge=4)
     teacher_learning_rate: float | None = option(None, "X", "As --learning-rate, for the teacher.", "Networks", gt=0)
 
@@ -77,7 +79,9 @@ class ClassifySettings(StudySettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        needs = {name: "teacher_inputs" for name in type(self).model_fields if name.startswith("teacher_")}
+        self.refuse_with_teacher_model(*(f"teacher_{name}" for name in FIXED_BY_A_MODEL))
+        of_teacher = [name for name in type(self).model_fields if name.startswith("teacher_")]
+        needs = {} if self.teacher_model else dict.fromkeys(of_teacher, "teacher_inputs")
         needs |= dict.fromkeys(["teacher_label", "teacher_positive", "teacher_classes"], "teacher_cases")
         needs |= {"centre": "box", "teacher_centre": "teacher_box"}
         faults = [

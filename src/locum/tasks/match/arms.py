@@ -1,26 +1,26 @@
 """The large-kernel CNN, the transformer with and without it, and the paper's ablations."""
 
-import math
+from dataclasses import replace
 
-from locum.tasks.arms import Arm, Stage
+from locum.tasks.arms import Arm, Stage, as_epochs
 from locum.tasks.match.data import LABELLED, UNLABELLED, Data
 from locum.tasks.match.presets import Preset
 
 USUAL_STEPS = {False: {"teacher": 3000, "student": 1000}, True: {"teacher": 20_000, "student": 20_000}}  # By GPU.
 
 
-def define_arms(preset: Preset, data: Data) -> dict[str, Arm]:
+def define_arms(preset: Preset, data: Data, *, trained_teacher: bool) -> dict[str, Arm]:
     def stage(name: str, kind: str, stream: str, start: Stage | None = None, teacher: Stage | None = None) -> Stage:
-        steps_a_pass = math.ceil(len(data.cohorts[LABELLED]) / preset.batch)
-        epochs = preset.epochs or USUAL_STEPS[data.has_gpu][stream] / steps_a_pass
+        epochs = preset.epochs or as_epochs(USUAL_STEPS[data.has_gpu][stream], data.cohorts[LABELLED], preset.batch)
         return Stage(name, kind, stream, (LABELLED, UNLABELLED), epochs, preset.batch, start, teacher)
 
     teacher = stage("teacher", "teacher", "teacher")
+    teacher = replace(teacher, epochs=0) if trained_teacher else teacher
     pretraining = stage("pretrain", "pretrain", "student")
     main = [
-        ("teacher", "The CNN with large kernels.", teacher),
+        ("teacher", "The saved teacher." if trained_teacher else "The CNN with large kernels.", teacher),
         ("baseline", "The transformer alone.", stage("supervised", "supervised", "student")),
-        ("student", "The transformer, taught by the CNN.", stage("distil", "distil", "student", teacher=teacher)),
+        ("student", "The transformer, taught by the teacher.", stage("distil", "distil", "student", teacher=teacher)),
     ]
     ablations = [
         ("plain_cnn", "The CNN with 3 × 3 kernels.", stage("plain_cnn", "plain_cnn", "teacher"), "teacher"),

@@ -33,7 +33,7 @@ from locum.tasks.match.synthetic import KINDS, second_visit
 from locum.tasks.match.transform import Transform
 from locum.tasks.settings import flag
 from locum.training.loop import Lesson, seed_from
-from locum.training.weights import Weights, load_pretrained, read_weights
+from locum.training.weights import Weights, load_pretrained, read_weights, saved_description, weights_file
 
 if TYPE_CHECKING:
     from locum.networks.swin import Pretrainer, SwinRetina
@@ -47,12 +47,18 @@ class MatchExperiment(Experiment):
 
     def __init__(self, settings: MatchSettings, problems: Problems, progress: Progress) -> None:
         preset = PRESETS[settings.preset]
-        method = preset.method.model_copy(update={"side": settings.side or preset.method.side})
+        self._saved = saved = settings.teacher_model and Description(**saved_description(settings.teacher_model))
+        method = preset.method.model_copy(update={"side": settings.side or (saved or preset).method.side})
+        if saved and (
+            saved.architecture.network == "rootsift"
+            or (saved.method.enhancement, saved.architecture.descriptor) != (method.enhancement, preset.descriptor)
+        ):
+            problems.add("--teacher-model is RootSIFT, or is of the other --preset. Give a network of this preset.")
         self._settings, self._method = settings, method
-        self._preset = replace(preset, method=method, crop=settings.crop or preset.crop)
+        self._preset = replace(preset, method=method, crop=settings.patch or preset.crop)
         self._data = data = read_data(settings, method.side, problems, progress)
         self.cohorts, self.left_out, self.notes, self.scorer = data.cohorts, data.left_out, data.notes, data.scorer
-        self.arms = define_arms(self._preset, data)
+        self.arms = define_arms(self._preset, data, trained_teacher=bool(saved))
         self.has_test_set = data.scored == PAIRS
         self.notice = "" if self.has_test_set or settings.folds == 1 else SYNTHETIC
         self.also_reads = Columns(
@@ -62,6 +68,8 @@ class MatchExperiment(Experiment):
 
     def _architecture(self, stage: Stage) -> Architecture:
         settings, preset = self._settings, self._preset
+        if self._saved and stage.kind == "teacher":
+            return self._saved.architecture
         is_transformer = stage.stream == "student"
         return Architecture(
             network={"student": "transformer", "teacher": "cnn"}.get(stage.stream, "rootsift"),
@@ -88,6 +96,8 @@ class MatchExperiment(Experiment):
                         raise InputError("name the network-0.safetensors of a match model, or 'none'.")
                     self._weights[stage.name] = read_weights(Path(source))
                     self.network(stage)
+        if self._settings.teacher_model:
+            self._weights["teacher"] = read_weights(weights_file(self._settings.teacher_model))
 
         def prepared(case: Case) -> dict[str, np.ndarray]:
             return {SCANS: Retina.of(self._photograph(case), self._method.side).enhanced(self._method.enhancement)}

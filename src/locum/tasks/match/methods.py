@@ -21,7 +21,7 @@ def describe_methods(settings: MatchSettings, preset: Preset, stages: Sequence[S
     sentences = [
         f"Each retina's green channel was scaled to {method.side} pixels and {ENHANCEMENTS[method.enhancement]}."
     ]
-    if "teacher" in kinds:
+    if "teacher" in kinds and not settings.teacher_model:
         sentences.append(
             f"The teacher was a {'light version of ' * preset.light}SuperRetina of width"
             f" {settings.teacher_width or preset.teacher_width}, with parallel kernels of"

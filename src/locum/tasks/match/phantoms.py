@@ -99,7 +99,7 @@ def write_demo(folder: Path) -> tuple[Json, Path]:
         "pairs": folder / "pairs.csv",
         # Small pictures and narrow networks, to be quick.
         "side": 320,
-        "crop": 128,
+        "patch": 128,
         "width": 12,
         "teacher_width": 8,
         "steps": 60,

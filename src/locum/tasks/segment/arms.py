@@ -1,13 +1,10 @@
 """The teacher, the student, its two rivals, and the paper's five kinds of transfer."""
 
-import math
-
-from locum.tasks.arms import Arm, Stage
+from locum.tasks.arms import Arm, Stage, as_epochs, usual_steps
 from locum.tasks.segment.data import LABELLED, PARTIAL, SCORED, TAUGHT, TEACHER, TEACHER_SCORED, Data
 from locum.tasks.segment.presets import TRANSFERS, Preset
 
 PASSES = {False: 3.5, True: 100}  # Over every voxel of the training cases, by whether there is a GPU.
-USUAL_STEPS = {False: (1000, 10_000), True: (5000, 50_000)}  # The least and the most.
 TEACHER_SHARE = 0.8  # Of the steps. With more to go on, it learns sooner.
 PATCHES, BLOCKS = 16, 2  # In a batch, in 2D and in 3D.
 
@@ -15,13 +12,13 @@ PATCHES, BLOCKS = 16, 2  # In a batch, in 2D and in 3D.
 def define_arms(preset: Preset, data: Data) -> dict[str, Arm]:
     layout, taught = data.layout, data.cohorts.get(TAUGHT, [])
     batch = BLOCKS if layout.dimensions == "3d" else PATCHES
-    least, most = USUAL_STEPS[layout.has_gpu]
     patches = PASSES[layout.has_gpu] * layout.patches_per_case * (len(data.cohorts[LABELLED]) + len(taught))
-    steps = min(max(patches / batch, least), most)
+    steps = usual_steps(patches / batch, has_gpu=layout.has_gpu)
 
     def stage(kind: str, teacher: Stage | None, *cohorts: str) -> Stage:
         stream = "teacher" if kind == "teacher" else "student"
-        epochs = steps * (TEACHER_SHARE if kind == "teacher" else 1) / math.ceil(len(data.cohorts[cohorts[0]]) / batch)
+        share = 1 if kind != "teacher" else 0 if data.trained_teacher else TEACHER_SHARE
+        epochs = as_epochs(steps * share, data.cohorts[cohorts[0]], batch)
         return Stage(kind, kind, stream, cohorts, epochs, batch, teacher=teacher)
 
     supervised = stage("supervised", None, LABELLED)

@@ -12,10 +12,12 @@ from locum.cohort.survey import Surveyed, find_drawn_plane, look_at, require_one
 from locum.cohort.table import LeftOut, Row, Table, folded, folded_value, read_table
 from locum.errors import InputError, Problems, located
 from locum.progress import Progress
+from locum.tasks.segment.description import Description
 from locum.tasks.segment.labels import Labels
-from locum.tasks.segment.layout import Layout, plan_layout
+from locum.tasks.segment.layout import Layout, as_the_teachers, plan_layout
 from locum.tasks.segment.presets import PRESETS
 from locum.tasks.segment.settings import SegmentSettings
+from locum.training.weights import saved_description
 
 SCORED = "with a mask"
 TEACHER_SCORED = "with a mask and the teacher's scans"
@@ -33,6 +35,7 @@ class Data:
     combinations: dict[str, tuple[str, ...]]  # The optional inputs that each of these cohorts has.
     left_out: list[LeftOut]
     notes: list[str]
+    trained_teacher: Description | None
 
 
 def has_all(row: Row, columns: Iterable[str]) -> bool:
@@ -80,7 +83,11 @@ def read_data(settings: SegmentSettings, problems: Problems, progress: Progress)
     dimensions = settings.dimensions or PRESETS[settings.preset].dimensions
     has_gpu = settings.plan_for == "gpu"
     layout = plan_layout(found, columns, settings, dimensions, drawn_plane, has_gpu=has_gpu)
-    data = Data(layout, labels, cohorts, {}, left_out, survey_notes(surveyed))
+    teacher = Description(**saved_description(settings.teacher_model)) if settings.teacher_model else None
+    if teacher:
+        with located("--teacher-model"):
+            layout = as_the_teachers(layout, labels, teacher, settings)
+    data = Data(layout, labels, cohorts, {}, left_out, survey_notes(surveyed), teacher)
     if settings.keep_masks < 1:
         share = f"{settings.keep_masks:.0%}"
         data.notes.append(f"Training used the masks of only {share} of the patients. All were tested on.")

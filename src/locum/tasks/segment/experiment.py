@@ -37,7 +37,16 @@ from locum.tasks.segment.settings import SegmentSettings
 from locum.tasks.segment.standins import find_stand_ins
 from locum.tasks.segment.windows import probabilities
 from locum.training.loop import Lesson
-from locum.training.weights import IMAGENET, Weights, as_bytes, get_weights, source_named, timm_encoder
+from locum.training.weights import (
+    IMAGENET,
+    Weights,
+    as_bytes,
+    choose_start,
+    get_weights,
+    load_pretrained,
+    read_weights,
+    weights_file,
+)
 
 CONTEXT = 1
 PAPERS_NETWORKS = {"student": "plain", "teacher": "fused"}
@@ -81,18 +90,21 @@ class SegmentExperiment(Experiment):
 
         drops = [0.0] * len(settings.inputs) + [OPTIONAL_DROP] * len(settings.optional_inputs)
         reading = lessons.Reading(settings.inputs + settings.optional_inputs, drops)
-        self._roles = {"student": self._role("student", reading, settings.weights)}
-        if columns := settings.teacher_inputs:
-            reading = lessons.Reading(columns, [0.0] * len(columns))
-            inherited = settings.weights if self._preset.pretrained else None
-            self._roles["teacher"] = self._role("teacher", reading, settings.teacher_weights or inherited)
+        self._roles = {"student": self._role("student", reading, settings.weights, settings.encoder)}
+        reading = lessons.Reading(settings.teacher_inputs, [0.0] * len(settings.teacher_inputs))
+        if data.trained_teacher:
+            self._roles["teacher"] = _Role(reading, data.trained_teacher.architecture, str(settings.teacher_model))
+        elif settings.teacher_inputs:
+            inherited = settings.weights if self._preset.pretrained and not settings.teacher_encoder else None
+            weights, encoder = settings.teacher_weights or inherited, settings.teacher_encoder or settings.encoder
+            self._roles["teacher"] = self._role("teacher", reading, weights, encoder)
 
-    def _role(self, name: str, reading: lessons.Reading, weights: str | None) -> _Role:
+    def _role(self, name: str, reading: lessons.Reading, weights: str | None, encoder: str | None) -> _Role:
         layout, pretrained = self._data.layout, self._preset.pretrained
-        source = source_named(weights or (IMAGENET if pretrained else "none"))
+        source, encoder = choose_start(weights, encoder, IMAGENET if pretrained else "none", on_timm=pretrained)
         architecture = Architecture(
             network="light" if pretrained else PAPERS_NETWORKS[name],
-            encoder=timm_encoder(source) if pretrained else None,
+            encoder=encoder,
             width=self._settings.width,
             channels=[each.channels for each in self._preparation.only(reading.columns).inputs],
             outputs=len(self._data.labels.values) + 1,
@@ -106,12 +118,12 @@ class SegmentExperiment(Experiment):
     def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
         self._scans, self._masks, self._references = cache, cache.part("masks"), cache.part("references")
         problems = Problems()
-        for name in dict.fromkeys(stage.stream for stage in stages):
+        for name in dict.fromkeys(stage.stream for stage in stages if stage.epochs):
             role = self._roles[name]
             with problems.gathering(), located("--teacher-weights" if name == "teacher" else "--weights"):
                 role.weights = get_weights(role.source)
                 build_segmenter(role.architecture, role.weights)
-        encoders = {role.architecture.encoder for role in self._roles.values()}
+        encoders = {(role.architecture.encoder, role.architecture.width) for role in self._roles.values()}
         if len(encoders) > 1 and any(stage.kind in TRANSFERS.keys() - {"m1"} for stage in stages):
             problems.add("The student matches the teacher's layers, so both need one kind of encoder. Name the same.")
 
@@ -140,11 +152,17 @@ class SegmentExperiment(Experiment):
         return arrays
 
     def network(self, stage: Stage) -> Segmenter:
-        return build_segmenter(self._roles[stage.stream].architecture, self._roles[stage.stream].weights)
+        role = self._roles[stage.stream]
+        segmenter = build_segmenter(role.architecture, role.weights)
+        if not stage.epochs:
+            load_pretrained(segmenter, read_weights(weights_file(role.source)))
+        return segmenter
 
     def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
         role, labelled = self._roles[stage.stream], training[stage.cohorts[0]]
         segmenter = self.network(stage)
+        if not stage.epochs:
+            return Lesson.none_for(segmenter)
         segmenter.mirrors.fill_(can_mirror((self._masks[case] for case in labelled), role.architecture.outputs))
 
         sources, teaching = [Source(labelled, self._masks, 1)], None

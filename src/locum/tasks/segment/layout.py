@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from locum.cohort.preparation import Preparation
 from locum.cohort.survey import Surveyed, plan_preparation
 from locum.errors import InputError
 from locum.images.patches import SIDE_MULTIPLE, whole_side
+from locum.tasks.segment.description import Description
+from locum.tasks.segment.labels import BINARY, Labels
 from locum.tasks.segment.settings import Dimensions, SegmentSettings
 
 MOST_ANISOTROPY = 3  # Of slice thickness to pixel, for a 3D network.
@@ -66,6 +68,30 @@ def plan_layout(
     patches = math.prod(shape[1:] if keeps_slices else shape) / math.prod(patch)
     enlarges = dimensions != "3d" and preparation.side <= SMALL_SIDE
     return Layout(preparation, dimensions, (patch[0], patch[1], patch[2]), patches, has_gpu, enlarges)
+
+
+def as_the_teachers(layout: Layout, labels: Labels, teacher: Description, settings: SegmentSettings) -> Layout:
+    """Both look at the same patches, so the student takes over the grid that a saved teacher was trained on."""
+    ours, theirs, plan = layout.preparation, teacher.preparation, teacher.architecture
+    kinds = [
+        (each.kind, [(scan.channels, scan.is_ct) for scan in each.inputs])
+        for each in (ours.only(settings.teacher_inputs), theirs)
+    ]
+    if kinds[0] != kinds[1] or labels.drawn_plane not in (None, theirs.plane):
+        raise InputError("it was trained on another kind of scan, or another plane. Give a teacher for these scans.")
+    values = labels.values, teacher.labels.values
+    if values[0] != values[1] and not all(len(each) == 1 and each[0] in BINARY for each in values):
+        raise InputError(f"it knows the labels {values[1]}, and these masks have {values[0]}. Relabel them.")
+    grid: dict[str, object] = {"plane": theirs.plane, "spacing": ours.spacing and theirs.spacing, "side": theirs.side}
+    grid |= {"slices": theirs.slices} if labels.drawn_plane is None else {}
+    rows, columns = settings.patch[-2:] if settings.patch else plan.patch[1:]
+    return replace(
+        layout,
+        preparation=ours.model_copy(update=grid),
+        dimensions="3d" if plan.volumetric else "slices" if plan.context else "2d",
+        patch=(plan.patch[0], rows, columns),
+        enlarges=not plan.volumetric and theirs.side <= SMALL_SIDE,
+    )
 
 
 def _patch(shape: np.ndarray, dimensions: Dimensions, has_gpu: bool) -> tuple[int, ...]:

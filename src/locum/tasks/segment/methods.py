@@ -14,7 +14,7 @@ def describe_methods(
     settings: SegmentSettings, data: Data, stages: Sequence[Stage], networks: Mapping[str, str]
 ) -> str:
     preset, kinds = PRESETS[settings.preset], {stage.kind for stage in stages}
-    streams = dict.fromkeys(stage.stream for stage in stages)
+    streams = dict.fromkeys(stage.stream for stage in stages if stage.epochs)
     rates = ", ".join(f"{settings.learning_rate or preset.learning_rates[each]:g} for the {each}" for each in streams)
     sentences = [_preparation(data)]
     if kinds != {"teacher"}:
@@ -22,10 +22,8 @@ def describe_methods(
     if settings.optional_inputs:
         sentences.append(f"It also read {listed(settings.optional_inputs)}, each withheld at random in training.")
     if "teacher" in kinds:
-        sentences.append(
-            f"The teacher read {listed(settings.teacher_inputs)} and was {networks['teacher']}. It was trained anew in"
-            " each fold."
-        )
+        sentences.append(f"The teacher read {listed(settings.teacher_inputs)} and was {networks['teacher']}.")
+        sentences += [] if settings.teacher_model else ["It was trained anew in each fold."]
     sentences.append(
         f"The loss was Dice plus cross-entropy{'' if data.labels.drawn_plane is None else ', on the drawn slices'}."
     )

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt, field_validator, model_validato
 
 from locum.cohort.table import folded
 from locum.images.patches import SIDE_MULTIPLE
-from locum.tasks.settings import CommaSeparated, Names, StudySettings, flag, option
+from locum.tasks.settings import CommaSeparated, EncoderSettings, Names, TaughtSettings, flag, option
 
 Dimensions = Literal["2d", "slices", "3d"]
 Patch = Annotated[list[PositiveInt] | None, CommaSeparated]
@@ -15,7 +15,7 @@ Spacing = Annotated[tuple[PositiveFloat, PositiveFloat] | None, CommaSeparated]
 MOST_OPTIONAL = 4  # Every combination of them is scored.
 
 
-class SegmentSettings(StudySettings):
+class SegmentSettings(EncoderSettings, TaughtSettings):
     """A setting left at None follows the preset or the data."""
 
     mask: str = option("mask", "COLUMN", "The column of masks.", "Data")
@@ -43,7 +43,7 @@ class SegmentSettings(StudySettings):
     patch: Patch = option(None, "[SLICES,]ROWS,COLUMNS", "The size of a training patch.", "Preparation")
 
     width: int | None = option(None, "N", "The first level's channels (64; 32 in the paper preset).", "Networks", ge=4)
-    learning_rate: float | None = option(None, "X", "For every stage.", "Networks", gt=0)
+    teacher_encoder: str | None = option(None, "NAME", "As --encoder, for the teacher.", "Networks")
 
     @field_validator("patch")
     @classmethod
@@ -54,10 +54,11 @@ class SegmentSettings(StudySettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
+        self.refuse_with_teacher_model("teacher_weights", "teacher_encoder", "spacing", "dimensions")
         faults = [
             f"{flag(name)} needs --teacher-inputs."
-            for name in ("unlabelled", "teacher_weights")
-            if getattr(self, name) and not self.teacher_inputs
+            for name in ("unlabelled", "teacher_weights", "teacher_encoder")
+            if getattr(self, name) and not (self.teacher_inputs or self.teacher_model)
         ]
         for names in (self.inputs + self.optional_inputs, self.teacher_inputs):
             if len(set(map(folded, names))) < len(names):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from locum.errors import InputError
 from locum.tasks.classify.pretraining.settings import PretrainSettings
 from locum.tasks.contract import Experiment, Json, Predictor, Task
 
@@ -37,9 +35,6 @@ class Pretrain(Task):
 
         plan = Description.model_validate(description).architecture
         return Restorer(build_classifier(plan), plan)
-
-    def write_demo(self, folder: Path) -> tuple[Json, Path]:
-        raise InputError("Pre-training has no demo. Choose segment, classify, anomaly or match.")
 
 
 TASK = Pretrain()

@@ -49,7 +49,13 @@ class PretrainExperiment(Experiment):
             list(surveyed.values()), settings.inputs, crop, preset.grids, settings.size, clahe=False
         )
         self._blueprint = Blueprint.of(
-            settings.network or preset.network, settings.weights, settings.width, settings.depth, self._preparation, 1
+            settings.network or preset.network,
+            settings.weights,
+            settings.encoder,
+            settings.width,
+            settings.depth,
+            self._preparation,
+            1,
         )
         self._patches = math.prod(patch_grid(self._preparation.shape))
         self.title, self.notes, self.scorer = title(settings.inputs), [], PretrainScorer()

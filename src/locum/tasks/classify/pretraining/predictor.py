@@ -15,7 +15,7 @@ from locum.evidence.estimates import Results
 from locum.images.signature import signatures
 from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.preparation import Preparation
-from locum.tasks.contract import Chart, Json, Network, Prediction, Predictor, Scorer
+from locum.tasks.contract import Json, Network, Prediction, Predictor, Scorer
 
 
 class Description(BaseModel):
@@ -39,17 +39,11 @@ class PretrainScorer(Scorer):
     def __init__(self) -> None:
         self.metric_names, self.strata = {"masked_error": "Masked error"}, ["scans"]
 
-    def fit(self, cases: Sequence[Case], outputs: Sequence[float] | None) -> Json:
-        return {}
-
     def results(self, cases: Sequence[Case], outputs: Sequence[float], decision: Json) -> Results:
         return {"masked_error": np.array(outputs)}
 
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
         return {"masked_error": weighted_mean(results["masked_error"], weights)}
-
-    def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:
-        return {}
 
     def errors(self, results: Results) -> np.ndarray:
         return results["masked_error"]

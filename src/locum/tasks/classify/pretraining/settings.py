@@ -5,10 +5,10 @@ from typing import Self
 from pydantic import model_validator
 
 from locum.tasks.classify.settings import NETWORKS, NetworkName, Size
-from locum.tasks.settings import StudySettings, option
+from locum.tasks.settings import EncoderSettings, option
 
 
-class PretrainSettings(StudySettings):
+class PretrainSettings(EncoderSettings):
     """A setting left at None follows classify's preset, or the data."""
 
     folds: int = option(1, "K", "With more than 1, the error in filling in is cross-validated.", "Study", ge=1)
@@ -16,10 +16,9 @@ class PretrainSettings(StudySettings):
     network: NetworkName | None = option(None, NETWORKS, "A 2D CNN over slices, a 3D ViT, or R(2+1)D.", "Networks")
     width: int | None = option(None, "N", "The ViT's width (768), or a CNN's first stage's (64).", "Networks", ge=4)
     depth: int = option(12, "N", "A ViT's blocks.", "Networks", ge=1)
-    learning_rate: float | None = option(None, "X", "AdamW's.", "Networks", gt=0)
 
     @model_validator(mode="after")
     def _has_no_teacher(self) -> Self:
-        if self.teacher_weights:
+        if self.teacher_weights not in (None, "none"):
             raise ValueError("Pre-training has no teacher. Leave out --teacher-weights.")
         return self
