@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import save_file
 
 import locum
-from locum.cli.console import Lines
 from locum.networks.classifier import Classifier
 from locum.networks.vit import VisionTransformer
 from locum.study import outputs, stages
@@ -42,10 +41,10 @@ def mae_step(fabric, share):
 def doom_the_second_process():
     take = Training._take
 
-    def counted(self, step):
+    def counted(self, step, batch):
         if step == 3 and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
-        return take(self, step)
+        return take(self, step, batch)
 
     Training._take = counted
 
@@ -74,6 +73,6 @@ if __name__ == "__main__":
         )
     try:
         for task, settings in json.loads((folder / "studies.json").read_text()).items():
-            locum.train(task, **settings, out=folder / task, progress=Lines())
+            locum.train(task, **settings, out=folder / task, progress=locum.Lines())
     except locum.InputError as error:
         sys.exit(str(error))

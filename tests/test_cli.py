@@ -3,15 +3,19 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import cli, read_rows, write_rows
 
-from locum.cli import console
+from locum import progress
 
 IN_TWO_FOLDS = """
+import os, locum
+assert locum.__file__.startswith(os.environ["PYTHONPATH"])
 from locum.cli.app import main
 from locum.study import demo
 
@@ -19,6 +23,28 @@ run = demo.run_study
 demo.run_study = lambda task, settings, *rest: run(task, settings.model_copy(update={"folds": 2}), *rest)
 main()
 """
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Locum from a wheel, outside the checkout. The wheel is built from a copy, so that no stale file gets in."""
+    root, folder = Path(__file__).parents[1], tmp_path_factory.mktemp("wheel")
+    shutil.copytree(root / "src", folder / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(root / name, folder)
+    pip, alone = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index"]
+    subprocess.run([*pip, "wheel", *alone, "--no-build-isolation", "."], cwd=folder, check=True)
+    subprocess.run([*pip, "install", *alone, "--target", "site", *folder.glob("*.whl")], cwd=folder, check=True)
+    return str(folder / "site")
+
+
+def test_the_wheel_has_every_file_and_registers(installed, tmp_path):
+    def files(package):
+        return {path.relative_to(package) for path in package.rglob("*.*") if "__pycache__" not in path.parts}
+
+    assert files(Path(installed, "locum")) == files(Path(__file__).parents[1] / "src/locum")
+    pair = [Path(__file__).parent / f"stored/match-format-1/{name}.jpg" for name in ("fixed", "moving")]
+    assert cli("register", *pair, "--out", "aligned", cwd=tmp_path, PYTHONPATH=installed).returncode == 0
 
 
 def test_help_imports_nothing_heavy():
@@ -38,8 +64,8 @@ def test_help_imports_nothing_heavy():
         (["match"], "mauc", 0.7, 3),
     ],
 )
-def test_the_demo_runs_offline_and_its_next_command_works(tmp_path, task, metric, least, new):
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "no-models")}
+def test_the_wheels_demo_runs_offline_and_its_next_command_works(installed, tmp_path, task, metric, least, new):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "no-models"), "PYTHONPATH": installed}
     command = [sys.executable, "-c", IN_TWO_FOLDS, "demo", *task]
     demo = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=offline)
     assert demo.returncode == 0, demo.stderr
@@ -83,8 +109,8 @@ def test_mendable_faults_exit_with_two_and_no_traceback(run, tmp_path):
 
 def test_plain_lines_give_the_time_left(monkeypatch, capsys):
     now = [0.0]
-    monkeypatch.setattr(console, "monotonic", lambda: now[0])
-    lines = console.Lines()
+    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
+    lines = progress.Lines()
     lines.begin("Training", 100)
     for now[0] in (1.0, 60.0):
         lines.advance(10)

@@ -114,19 +114,19 @@ def test_thresholds_and_calibration_come_from_the_other_folds(phantoms, tmp_path
 def test_random_labels_score_chance_even_when_every_scan_is_listed_twice(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     rows = []
-    for number in range(100):
+    for number in range(200):
         scan = np.kron(random.normal(size=(4, 4, 1)), np.ones((8, 8, 1))).astype(np.float32)
         for copy in "ab":
             name = f"{copy}{number}"
             rows.append({"case": name, "mri": saved(tmp_path / f"{name}.nii", scan), "label": number % 2})
     settings = {"table": write_rows(tmp_path / "twice.csv", rows), "inputs": "mri", "weights": "none", "width": 16}
-    settings |= {"folds": 3, "steps": 150}
+    settings |= {"folds": 3, "steps": 350}
     monkeypatch.setitem(PRESETS, "default", replace(PRESETS["default"], augments=False))  # So it memorises quickly.
 
     honest = locum.train("classify", **settings, out=tmp_path / "honest")
-    assert honest.metrics["arms"]["baseline"]["auc"]["value"] == pytest.approx(0.5, abs=0.15)
+    assert honest.metrics["arms"]["baseline"]["auc"]["value"] == pytest.approx(0.5, abs=0.15)  # Over 3 standard errors.
     scored = read_rows(honest.folder / "out_of_fold.csv")
-    assert len({(row["case"][1:], row["fold"]) for row in scored}) == 100
+    assert len({(row["case"][1:], row["fold"]) for row in scored}) == 200
 
     # The network can memorise, so the figure above is owed to the folds.
     monkeypatch.setattr("locum.cohort.patients.same_images", lambda signatures: [])

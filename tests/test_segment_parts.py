@@ -196,6 +196,21 @@ def test_only_windows_with_a_finding_are_run_again_in_the_mirror():
     assert found[0] / 255 == pytest.approx(0.6 * scans[0] + 0.01, abs=0.003)
 
 
+@pytest.mark.parametrize(("labels_air", "sides"), [(False, [(48, 32)]), (True, [(48, 32), (96, 96)])])
+def test_air_is_skipped_unless_it_has_a_label(labels_air, sides):
+    scans, seen = np.full((1, 2, 96, 96), -2, np.float32), []
+    scans[..., 50:80, 10:30] = 0
+
+    def network(windows):
+        seen.append(windows.shape[3:])
+        found = ((windows < -1) == labels_air).astype(np.float32)
+        return [np.concatenate([1 - found, found], axis=1), False]
+
+    found = probabilities([network], scans, architecture(volumetric=False, context=0, patch=(1, 32, 32)))
+    assert np.array_equal(found == 255, (scans < -1) == labels_air)
+    assert seen == sides
+
+
 def test_an_organ_that_keeps_to_one_side_is_not_mirrored():
     left = np.pad(np.ones((1, 4, 4), np.uint8), ((0, 0), (0, 0), (2, 14)))
     assert can_mirror([left, left[..., ::-1]] * 5, 2)

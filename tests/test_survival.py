@@ -164,7 +164,7 @@ def test_free_space_is_checked_first(train, monkeypatch):
 
 def test_running_out_of_memory_or_into_nan_names_the_remedy(stopped, train, unbroken, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Training, "_take", lambda self, step: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(Training, "_take", lambda *given: torch.empty(2**60, dtype=torch.uint8))
         with pytest.raises(locum.InputError, match="Stage 'supervised', fold 1: Memory ran out"):
             train()
     with monkeypatch.context() as patch:

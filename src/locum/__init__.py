@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from locum.errors import InputError, InputWarning
+from locum.progress import Lines
 
 if TYPE_CHECKING:
     from locum.images.reading import read
@@ -18,6 +19,7 @@ __version__ = "0.2.0"
 __all__ = [
     "InputError",
     "InputWarning",
+    "Lines",
     "add_task",
     "evaluate",
     "export",

@@ -1,10 +1,13 @@
 """How long work tells its caller where it is."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 from typing import TypeVar
 
+SECONDS_BETWEEN_LINES = 15
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -21,7 +24,7 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Shows nothing. The command line overrides it."""
+    """Shows nothing."""
 
     def say(self, message: str) -> None:
         pass
@@ -41,3 +44,31 @@ class Progress:
                 results.append(result)
                 self.advance()
         return results
+
+
+class Lines(Progress):
+    """Prints a line as each phase begins, and the time left now and then."""
+
+    def say(self, message: str) -> None:
+        print(message, file=sys.stderr, flush=True)
+
+    def begin(self, label: str, total: float) -> None:
+        self.label, self.total, self.done = label, total, 0.0
+        self.began = self.shown = monotonic()
+        self.announce()
+
+    def advance(self, amount: float = 1, label: str | None = None) -> None:
+        self.done += amount
+        self.label = label or self.label
+        self.show()
+
+    def announce(self) -> None:
+        self.say(f"{self.label}...")
+
+    def show(self) -> None:
+        if monotonic() - self.shown >= SECONDS_BETWEEN_LINES:
+            self.shown = monotonic()
+            self.say(f"{self.label}; {self.done / self.total:.0%} done, {self.time_left()}")
+
+    def time_left(self) -> str:
+        return f"about {duration((monotonic() - self.began) * max(self.total / self.done - 1, 0))} left"

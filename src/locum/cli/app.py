@@ -11,8 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from locum import __version__
-from locum.cli.console import print_findings, print_run, print_sections, showing_progress
+from locum.cli.console import print_run, print_sections, showing_progress
 from locum.errors import InputError
+from locum.report.summary import summary
 
 MOST_PROBLEMS_SHOWN = 100
 
@@ -184,8 +185,7 @@ def evaluate(
             precision=precision,
             progress=progress,
         )
-    print_findings(findings)
-    print(f"\nReport: {out / 'report.html'}")
+    print(f"\n{summary(findings)}\n\nReport: {out / 'report.html'}")
 
 
 @app.command()

@@ -1,49 +1,21 @@
-"""What the user sees: results, and progress as a bar on a terminal or as plain lines in a log."""
+"""What the user sees: results, and progress as a bar if there is a terminal."""
 
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import rich.console
 import rich.progress
 
 from locum.interruption import Stopped, stopping_at_once
-from locum.progress import Progress, duration
+from locum.progress import Lines, Progress
+from locum.report.summary import summary
 
 if TYPE_CHECKING:
     from locum.study.run import Run
-
-SECONDS_BETWEEN_LINES = 15
-
-
-class Lines(Progress):
-    def say(self, message: str) -> None:
-        print(message, file=sys.stderr, flush=True)
-
-    def begin(self, label: str, total: float) -> None:
-        self.label, self.total, self.done = label, total, 0.0
-        self.began = self.shown = monotonic()
-        self.announce()
-
-    def advance(self, amount: float = 1, label: str | None = None) -> None:
-        self.done += amount
-        self.label = label or self.label
-        self.show()
-
-    def announce(self) -> None:
-        self.say(f"{self.label}...")
-
-    def show(self) -> None:
-        if monotonic() - self.shown >= SECONDS_BETWEEN_LINES:
-            self.shown = monotonic()
-            self.say(f"{self.label}; {self.done / self.total:.0%} done, {self.time_left()}")
-
-    def time_left(self) -> str:
-        return f"about {duration((monotonic() - self.began) * max(self.total / self.done - 1, 0))} left"
 
 
 class Bar(Lines):
@@ -93,19 +65,7 @@ def print_sections(sections: Mapping[str, Sequence[str]]) -> None:
             print(title, *(f"  {line}" for line in lines), "", sep="\n")
 
 
-def print_findings(findings: Mapping[str, Any]) -> None:
-    main = findings["main_metric"]
-    print(f"\n{findings['verdict']['headline']}. {findings['verdict']['explanation']}\n")
-    width = max(map(len, findings["arms"]), default=0)
-    for arm, figures in findings["arms"].items():
-        if (figure := figures[main])["value"] is not None:
-            interval = f"({figure['low']:.3f} to {figure['high']:.3f})"
-            print(f"  {arm:<{width}}  {findings['metric_names'][main]} {figure['value']:.3f} {interval}")
-    if findings["notice"]:
-        print(f"\n{findings['notice']}")
-
-
 def print_run(run: "Run", cases: Path, out: Path) -> None:
-    print_findings(run.metrics)
+    print(f"\n{summary(run.metrics)}")
     command = shlex.join(["locum", "predict", str(run.model), str(cases), "--out", str(out)])
     print(f"\nReport: {run.report}\nNext:   {command}")

@@ -23,6 +23,9 @@ class Model:
     predictor: Predictor
     networks: Sequence[Network]
 
+    def __repr__(self) -> str:
+        return f"{self.predictor.title}: {len(self.networks)} network(s) of the {self.manifest.arm} arm"
+
     def predict(
         self,
         cases: Location | Mapping[str, Location],

@@ -1,7 +1,22 @@
-"""A 3D convolution that is right in bf16 on a CPU."""
+"""Ways around two faults of oneDNN, which runs PyTorch's convolutions on a CPU."""
 
 from torch import Tensor, nn
 from torch.nn import functional
+
+VECTOR_CHANNELS = 16
+
+
+def unstride_narrow_shortcuts(network: nn.Module) -> None:
+    """A strided 1 × 1 kernel writes past its buffer if it reads fewer channels than fill a vector register.
+
+    Skipping the pixels beforehand gives the same result.
+    """
+    for layer in (each for each in network.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)):
+        is_narrow = layer.in_channels // layer.groups < VECTOR_CHANNELS
+        if is_narrow and max(layer.kernel_size) == 1 < max(layer.stride) and not any(layer.padding):
+            kept = (..., *(slice(None, None, step) for step in layer.stride))
+            layer.stride = (1,) * len(layer.stride)
+            layer.register_forward_pre_hook(lambda _, inputs, kept=kept: inputs[0][kept])
 
 
 class Conv3d(nn.Conv3d):

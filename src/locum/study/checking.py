@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -94,15 +95,25 @@ def _holds_paths(table: Table, column: str) -> bool:
 
 def _look(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]) -> _Found:
     found = _Found()
-    first: Scan | None = None
+    scans: list[Scan] = []
     for column in filter(row.__getitem__, [*scan_columns, *mask_columns]):
         with found.problems.gathering(), located(row.place(column)):
             if column in mask_columns:
-                found.masks[column] = [value for value in np.unique(read_mask(row.path(column), first).array) if value]
+                found.masks[column] = [
+                    value for value in np.unique(_mask_of_any(row.path(column), scans).array) if value
+                ]
             else:
-                scan = read_usable(row.path(column))
-                found.scans[column], first = signature(scan), first or scan
+                scans.append(read_usable(row.path(column)))
+                found.scans[column] = signature(scans[-1])
     return found
+
+
+def _mask_of_any(path: Path, scans: Sequence[Scan]) -> Scan:
+    """A table does not say which scan a mask belongs to. If it fits none, the fault is given against the first."""
+    for scan in scans:
+        with suppress(InputError):
+            return read_mask(path, scan)
+    return read_mask(path, scans[0] if scans else None)
 
 
 def _describe_scans(column: str, found: dict[Row, _Found], problems: Problems) -> Iterator[str]:

@@ -13,6 +13,7 @@ from locum.files import locked
 from locum.model.manifest import Location
 from locum.progress import Progress, duration
 from locum.report.pages import write_report
+from locum.report.summary import summary
 from locum.study import folder
 from locum.study.comparisons import choose_model, compare_arms
 from locum.study.crossvalidation import Trained, collect, cross_fit, final_decision, train_arms
@@ -45,6 +46,10 @@ class Run:
     def report(self) -> Path:
         return self.folder / "report.html"
 
+    def __repr__(self) -> str:
+        """What a notebook shows, in place of every curve's points."""
+        return f"{summary(self.metrics)}\n\nReport: {self.report}" if self.metrics else f"Unfinished: {self.folder}"
+
 
 def train(
     task: str,
@@ -54,7 +59,10 @@ def train(
     progress: Progress | None = None,
     **settings: Any,
 ) -> Run:
-    """Runs a study. The settings are those of `locum train TASK`, with underscores for hyphens."""
+    """Runs a study. The settings are those of `locum train TASK`, with underscores for hyphens.
+
+    It gives a run with `metrics`, and the paths `folder`, `model` and `report`.
+    """
     gathered = find_task(task).settings.gather(settings | {"table": table}, Path(config) if config else None)
     return run_study(task, gathered, progress or Progress(), monotonic())
 

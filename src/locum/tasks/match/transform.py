@@ -54,6 +54,7 @@ class Transform:
         return cls(np.hstack([homography, np.zeros((3, 3))]), centre)
 
     def to_fixed(self, points: ArrayLike) -> np.ndarray:
+        """Where the moving photograph's points, as rows of x and y, lie in the fixed one."""
         given = np.asarray(points, float).reshape(-1, 2)
         mapped = monomials(given) @ self.matrix.T
         down, across = bells(moved(given, self.to_grid), self.shifts.shape)

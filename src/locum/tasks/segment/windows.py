@@ -10,12 +10,12 @@ from locum.images.geometry import cut
 from locum.images.patches import whole_side
 from locum.tasks.contract import Network
 from locum.tasks.segment.description import Architecture
+from locum.tasks.segment.looking import look
 
 FLAT_WINDOW = 3  # In patches. A 2D network is convolutional, so it can take more than it was trained on at once.
 STRIDE = 0.5  # Of a window.
 VOXELS_AT_ONCE = 2**17
 CERTAIN = 255
-WORTH_MIRRORING = 0.02  # The chance of foreground that a window must reach somewhere.
 
 
 def probabilities(networks: Sequence[Network], scans: np.ndarray, plan: Architecture) -> np.ndarray:
@@ -40,7 +40,7 @@ def probabilities(networks: Sequence[Network], scans: np.ndarray, plan: Architec
             result[:, number] = as_parts(sums[1:] / sums.sum(axis=0))[:, : shape[1], : shape[2]]
             sums[:] = 0
 
-    for (first, row, column), found in _in_windows(networks, scans, window, plan.context):
+    for (first, row, column), found in _in_windows(networks, scans, window, plan):
         move_down_to(first)
         top, weighted = first, weight * found
         for depth in range(window[0]):
@@ -56,22 +56,16 @@ def as_parts(chances: np.ndarray) -> np.ndarray:
 
 
 def _in_windows(
-    networks: Sequence[Network], scans: np.ndarray, window: np.ndarray, context: int
+    networks: Sequence[Network], scans: np.ndarray, window: np.ndarray, plan: Architecture
 ) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
     """Each window's corner and the networks' sum there, from the first slice to the last."""
-    corners, beyond = list(product(*map(_starts, scans.shape[1:], window))), np.array([context, 0, 0])
+    corners, beyond = list(product(*map(_starts, scans.shape[1:], window))), np.array([plan.context, 0, 0])
     at_once = max(1, VOXELS_AT_ONCE // math.prod(window))
     for batch in (corners[start : start + at_once] for start in range(0, len(corners), at_once)):
         windows = np.stack([cut(scans, corner - beyond, window + 2 * beyond) for corner in batch])
-        yield from zip(batch, np.sum([_with_mirror(network, windows) for network in networks], axis=0), strict=True)
-
-
-def _with_mirror(network: Network, windows: np.ndarray) -> np.ndarray:
-    """Averaged with the mirror image's, if the network knows those. Most windows are empty, and are spared that."""
-    found, mirrors = network(windows)
-    if mirrors and (again := found[:, 0].min(axis=(1, 2, 3)) < 1 - WORTH_MIRRORING).any():
-        found[again] = (found[again] + network(windows[again, ..., ::-1].copy())[0][..., ::-1]) / 2
-    return found
+        yield from zip(
+            batch, np.sum([look(network, windows, plan.patch[1:]) for network in networks], axis=0), strict=True
+        )
 
 
 def _starts(side: int, window: int) -> list[int]:
