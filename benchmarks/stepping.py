@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic, perf_counter
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -68,7 +69,12 @@ def profile(name: str, training: Training, peak: float) -> float:
     training.waited = 0.0
     seconds, count = seconds_each(steps)
     share, waiting = counter.get_total_flops() / seconds / peak, training.waited / count / seconds
-    print(f"{name}: {seconds:.3f} s a step, {share:.0%} of the matrix rate, {waiting:.1%} waiting for data", flush=True)
+    drawing = timeit(lambda: training.lesson.draw(np.random.default_rng()), number=20) / 20 / seconds
+    print(
+        f"{name}: {seconds:.3f} s a step, {share:.0%} of the matrix rate, {waiting:.1%} waiting for data, which takes"
+        f" another thread {drawing:.1%} of a step to draw",
+        flush=True,
+    )
     return seconds
 
 

@@ -36,8 +36,12 @@ def define_arms(preset: Preset, data: Data, *, separate_unlabelled: bool) -> dic
         return {arm.name: arm for arm in arms}
 
     teacher = stage("teacher", None, None, TEACHER)
-    teacher = replace(teacher, epochs=0) if data.trained_teacher else teacher
     finetune = stage("finetune", start)
+    if data.trained_teacher:
+        teacher = replace(teacher, epochs=0)
+    elif preset.teacher_keeps_up:
+        as_many = finetune.epochs * len(data.cohorts[LABELLED]) / len(data.cohorts[TEACHER])
+        teacher = replace(teacher, epochs=max(teacher.epochs, as_many))
 
     def distil(start: Stage | None) -> Stage:
         return stage("distil", start, teacher, LABELLED, TEACHER, TAUGHT)

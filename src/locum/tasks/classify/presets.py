@@ -39,6 +39,7 @@ class Preset:
     finetune: Schedule
     distil: Schedule
     supervised_epochs: int  # Of the arms that only fine-tune.
+    teacher_keeps_up: bool  # Whether a teacher with a small cohort still sees as many scans as fine-tuning does.
 
     def schedule(self, kind: str) -> Schedule:
         """The baseline's and the control's last stages stand in for distillation, so they share its schedule."""
@@ -62,6 +63,7 @@ PRESETS = {
         finetune=Schedule("finetune", epochs=60, batch=8, learning_rate=4e-3, weight_decay=0.5),
         distil=Schedule("distil", epochs=25, batch=8, learning_rate=2e-3, weight_decay=0.5),
         supervised_epochs=85,
+        teacher_keeps_up=True,
     ),
     "paper": Preset(
         network="vit",
@@ -79,5 +81,6 @@ PRESETS = {
         finetune=Schedule("finetune", epochs=10, batch=7, learning_rate=1e-4, anneal=False),
         distil=Schedule("distil", epochs=10, batch=7, learning_rate=1e-3, anneal=False),
         supervised_epochs=25,
+        teacher_keeps_up=False,
     ),
 }
