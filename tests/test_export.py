@@ -1,6 +1,7 @@
 """Exports give what their models give, with no PyTorch."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -90,6 +91,12 @@ def test_an_export_predicts_as_its_model_does(clinic, task):
 def test_a_model_that_needs_pytorch_says_so(clinic):
     assert (clinic[1].returncode, "Traceback" in clinic[1].stderr) == (2, False)
     assert "with a folder from 'locum export'" in clinic[1].stderr
+
+
+def test_onnx_runtimes_telemetry_is_off_before_anything_can_load_it():
+    script = "import os, sys, locum; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "0"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment).split() == [b"1", b"False"]
 
 
 def test_an_export_names_its_packages_and_no_path(clinic):

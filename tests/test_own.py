@@ -79,8 +79,15 @@ def test_folds_that_cannot_be_are_refused(sited, tmp_path, change, settings, cau
 def test_timms_families_serve_as_encoders(name):
     scans = torch.randn(2, 1, 3, 32, 48)
     assert UNet(PretrainedLevels(name, 3, None), 2, volumetric=False, light=True)(scans)[0].shape == (2, 2, 1, 32, 48)
-    encoder = SliceEncoder(name, 1, 48, None, motion=False, turned=False)
+    encoder = SliceEncoder(name, 1, (32, 48), None, motion=False, turned=False)
     assert encoder.pool(encoder(scans)).shape == (2, encoder.width)
+
+
+def test_a_network_of_one_size_classifies_at_that_size():
+    encoder = SliceEncoder("levit_conv_128s", 1, (224, 224), None, motion=False, turned=False)
+    assert encoder.pool(encoder(torch.randn(2, 1, 1, 224, 224))).shape == (2, encoder.width)
+    with pytest.raises(locum.InputError, match="--size SLICES,224,224"):
+        SliceEncoder("levit_conv_128s", 1, (64, 64), None, motion=False, turned=False)
 
 
 def test_an_encoder_starts_from_a_file_of_its_own_weights(tmp_path):

@@ -57,7 +57,7 @@ def study(heads, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(study):
-    return locum.load_model(study.model)
+    return locum.load_model(study.model, precision="fp32")
 
 
 def voxels(path):
@@ -100,12 +100,22 @@ def test_saved_networks_predict_what_they_did_before_saving(study, model, heads)
         assert after["uncertainty"] == pytest.approx(float(before["uncertainty"]), abs=1e-3)
 
 
+def test_bf16_is_used_only_where_it_is_fast_and_hardly_moves_a_mask(study, heads, monkeypatch):
+    results = []
+    for has_instructions in (False, True):
+        monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda has=has_instructions: has)
+        results += locum.load_model(study.model, "cpu").predict({"flair": heads[20]["flair"]})
+    full, reduced = results
+    assert full["uncertainty"] != reduced["uncertainty"] == pytest.approx(full["uncertainty"], abs=0.01)
+    assert dice(full["mask"], reduced["mask"]) > 0.98
+
+
 def test_evaluation_scores_the_masks_that_predict_writes(study, model, heads, tmp_path):
     table = write_rows(tmp_path / "new.csv", heads[20:])
     predicted = model.predict(table, tmp_path / "masks")
     masks = [voxels(tmp_path / "masks" / row["mask"]) for row in predicted]
     expected = np.mean([dice(mask, voxels(row["mask"])) for mask, row in zip(masks, heads[20:], strict=True)])
-    [figures] = locum.evaluate(study.model, table, tmp_path / "scores")["arms"].values()
+    [figures] = locum.evaluate(study.model, table, tmp_path / "scores", precision="fp32")["arms"].values()
     assert figures["dice"]["value"] == pytest.approx(expected)
     assert [row["volume_ml"] for row in predicted] == pytest.approx([mask.sum() * 0.128 for mask in masks])
     assert [row["warning"] for row in predicted] == [""] * 4
@@ -333,7 +343,7 @@ def blob(radius):
 )
 def test_stored_runs_still_open_and_predict_the_same(stored, tmp_path):
     """Never regenerate these folders: they stand for what users have kept."""
-    model = locum.load_model(stored / "model")
+    model = locum.load_model(stored / "model", precision="fp32")
     for radius, expected in json.loads((stored / "expected.json").read_text()).items():
         [result] = model.predict({"flair": saved(tmp_path / "a.nii", blob(float(radius)), np.diag([4.0, 4, 8, 1]))})
         assert [result["volume_ml"], result["uncertainty"]] == pytest.approx(expected, rel=0.02)

@@ -1,5 +1,6 @@
 """Locum trains a model that needs only the scans a clinic has, and tests whether its teacher helped."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from locum.study.run import train
     from locum.tasks import add_task
     from locum.tasks.match.transform import load_transform
+
+# ONNX Runtime would report its use to its makers. It reads this as it loads, whichever library loads it.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __version__ = "0.2.0"
 __all__ = [

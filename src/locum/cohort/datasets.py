@@ -35,7 +35,9 @@ def dataset_lines(file: Path, *, test: bool) -> list[list[str]]:
             described, file.parent, len(channels), test
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{file} does not describe an nnU-Net or Decathlon data set ({error!r}).") from error
+        raise InputError(
+            f"{file} does not describe an nnU-Net or Decathlon data set ({error!r}). Mend it, or write a table."
+        ) from error
     columns = [name if channels.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(channels)]
     return [["case", "mask", *columns], *([case, *cells] for case, cells in cases.items())]
 

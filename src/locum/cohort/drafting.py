@@ -69,7 +69,7 @@ def draft_table(folder: Path, out: Path, wanted: Filter, progress: Progress) -> 
             studies[tags["PatientID"], tags["StudyDate"], tags["StudyInstanceUID"]].append((stack, cell))
     if not studies:
         why = "; ".join(f"{count} with {reason}" for reason, count in left_out.items()) or "it holds no DICOM image"
-        raise InputError(f"No scan was found in {folder}: {why}.", *damaged)
+        raise InputError(f"No scan was found in {folder}: {why}. Check the folder and the filters.", *damaged)
 
     rows, visits = [], Counter[str]()
     counts = Counter(patient for patient, *_ in studies)

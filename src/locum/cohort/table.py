@@ -75,6 +75,11 @@ class Table:
             if not self.has(column)
         ]
 
+    def no_row_with(self, columns: Iterable[str]) -> str:
+        return (
+            f"{self.path} has no row with all of {', '.join(columns)} filled in. Fill them in, or name other columns."
+        )
+
 
 @dataclass(frozen=True)
 class LeftOut:
@@ -115,7 +120,7 @@ def read_table(path: Path, problems: Problems) -> Table:
     else:
         names, body = read_sheet(path, "case", remedy)
     if not body:
-        raise InputError(f"{path} has a header but no cases.")
+        raise InputError(f"{path} has a header but no cases. Add a row for each.")
 
     rows: dict[str, Row] = {}
     for number, cells in body:

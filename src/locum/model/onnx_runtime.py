@@ -1,16 +1,13 @@
 """An exported network, run by ONNX Runtime on the CPU."""
 
-import os
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 from locum.errors import InputError
 from locum.progress import usable_cores
 from locum.tasks.contract import Network
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It would report its use to its makers. It reads this as it loads.
-import onnxruntime
 
 FATAL_ONLY = 4
 
@@ -29,6 +26,9 @@ def load_graph(file: Path) -> Network:
 
     def function(*arrays: np.ndarray) -> list[np.ndarray]:
         given = {name: np.asarray(arrays[int(name.removeprefix("input_"))], np.float32) for name in names}
-        return [np.asarray(output, np.float32) for output in session.run(None, given)]
+        try:
+            return [np.asarray(output, np.float32) for output in session.run(None, given)]
+        except Exception as error:
+            raise InputError(f"{file} could not be run ({error}). Free some memory, or export it again.") from error
 
     return function

@@ -84,7 +84,9 @@ class Model:
             needed, optional = self.predictor.reads, self.predictor.may_read
             if set(map(folded, cases)) - set(map(folded, optional)) != set(map(folded, needed)):
                 extras = f" (and {listed(optional)}, if given)" if optional else ""
-                raise InputError(f"This model reads {listed(needed)}{extras}, but was given {listed(cases)}.")
+                raise InputError(
+                    f"This model reads {listed(needed)}{extras}, but was given {listed(cases)}. Give those."
+                )
             return [row_of_scans({column: Path(path) for column, path in cases.items()})]
         problems = Problems()
         table = read_table(Path(cases), problems)

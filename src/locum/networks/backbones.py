@@ -14,25 +14,33 @@ ANY_SIZE = {  # What frees these families of transformers from the size that the
 }
 
 
-def timm_features(name: str, channels: int, width: int | None, stages: tuple[int, ...] | None = None) -> Any:
-    """A network cut after the last of these stages, with its weights named as published. `width` narrows a ResNet."""
+def timm_features(
+    name: str, channels: int, width: int | None, stages: tuple[int, ...] | None = None, sides: tuple[int, ...] = ()
+) -> Any:
+    """A network cut after the last of these stages, with its weights named as published. `width` narrows a ResNet.
+
+    `sides` are the rows and columns of its input, if those never change.
+    """
     import timm  # It takes seconds, which the networks that are not timm's are spared.
 
     # Only timm's own list: given a hub's address or a folder, it would download or read from there.
     if name not in timm.list_models():
         raise InputError(f"timm has no network named '{name}'. {suggestion(name, timm.list_models())}")
-    if width and not timm.models.is_model_in_modules(name, ["resnet"]):
-        raise InputError(f"Only a ResNet can be narrowed, and '{name}' is not one. Leave out --width.")
     options: dict[str, Any] = {"channels": tuple(width * 2**stage for stage in range(4))} if width else {}
     options |= {"out_indices": stages} if stages else {}
-    if timm.models.get_pretrained_cfg_value(name, "fixed_input_size"):
+    published = timm.models.get_pretrained_cfg(name)
+    if published and published.fixed_input_size and sides != (size := tuple(published.input_size[1:])):
         if not (freeing := [own for kinds, own in ANY_SIZE.items() if timm.models.is_model_in_modules(name, kinds)]):
-            raise InputError(f"timm's '{name}' takes pictures of one size only. Choose a CNN, a ViT or a Swin.")
+            resized = f", or give --size SLICES,{size[0]},{size[1]}" if sides else ""
+            raise InputError(
+                f"timm's '{name}' takes pictures of one size only. Choose a CNN, a ViT or a Swin{resized}."
+            )
         options |= freeing[0]
     try:
         return timm.create_model(name, in_chans=channels, features_only=True, feature_cls="getter", **options)
     except (TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"timm's '{name}' cannot serve as an encoder here ({error}). Choose another.") from error
+        remedy = "Leave out --width, which is for ResNets." if width else "Choose another."
+        raise InputError(f"timm's '{name}' cannot serve as an encoder here ({error}). {remedy}") from error
 
 
 def inflate(resnet: nn.Module) -> None:

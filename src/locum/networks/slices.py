@@ -20,11 +20,13 @@ class SliceEncoder(Encoder):
     One that is `turned` in training averages four quarter turns when it predicts.
     """
 
-    def __init__(self, name: str, channels: int, side: int, width: int | None, *, motion: bool, turned: bool) -> None:
+    def __init__(
+        self, name: str, channels: int, sides: tuple[int, ...], width: int | None, *, motion: bool, turned: bool
+    ) -> None:
         super().__init__()
         self.motion, self.turned = motion, turned
-        left_out = sum(side < LEAST_MAP_SIDE * stride for stride in (32, 16))
-        features = timm_features(name, 3 * channels if motion else channels, width, (-1 - left_out,))
+        left_out = sum(max(sides) < LEAST_MAP_SIDE * stride for stride in (32, 16))
+        features = timm_features(name, 3 * channels if motion else channels, width, (-1 - left_out,), sides)
         self.backbone, self.stage = features.model, features.out_indices
         self.width = features.feature_info.channels()[0]
 

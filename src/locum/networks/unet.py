@@ -88,8 +88,6 @@ class PretrainedLevels(Levels):
         self.stages = tuple(stage for stage, shrink in enumerate(shrinks) if shrink <= SIDE_MULTIPLE)
         if not self.stages:
             raise InputError(f"timm's '{name}' shrinks a slice {shrinks[0]} times at once. Choose a finer --encoder.")
-        if len(set(shrinks)) == 1:  # A plain transformer, whose blocks all have one size.
-            self.stages = self.stages[:: -max(1, len(shrinks) // 4)][::-1]
         features = timm_features(name, channels, width, self.stages)
         self.backbone, self.widths, self.finest = features.model, features.feature_info.channels(), shrinks[0]
 

@@ -58,7 +58,7 @@ def evaluate(
         problems.add(f"The model was trained on {len(seen)} of these cases. Remove them, or give --allow-seen.")
         problems.add(*(f"{case.row.place()}: a training scan." for case in seen))
     if not rows:
-        problems.add(f"{table} has no row with all of {', '.join([*predictor.reads, answers])} filled in.")
+        problems.add(read.no_row_with([*predictor.reads, answers]))
     problems.raise_any()
 
     patients = link_patients(cases)

@@ -84,7 +84,7 @@ class StudySettings(BaseModel):
         try:
             written = tomllib.loads(config.read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
-            raise InputError(f"{config} cannot be read as TOML ({error}).") from error
+            raise InputError(f"{config} cannot be read as TOML ({error}). Correct it, or its path.") from error
         values = {key.lower().replace("-", "_"): value for key, value in written.items()}
         for name, field in cls.model_fields.items():
             if isinstance(value := values.get(name), str):

@@ -52,7 +52,9 @@ def read_data(settings: AnomalySettings, problems: Problems, progress: Progress)
     require_one_kind(surveyed, problems)
     problems.raise_any()
     if not surveyed:
-        raise InputError(f"{table.path} has no row with all of {listed(needed)}, and a mask or a mark as healthy.")
+        raise InputError(
+            f"{table.path} has no row with all of {listed(needed)}, and a mask or a mark as healthy. Fill them in."
+        )
     found = list(surveyed.values())
     if not settings.mask_slices and (thin := thin_masks(found)):
         raise InputError(

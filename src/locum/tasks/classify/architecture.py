@@ -37,9 +37,7 @@ def _encoder(plan: Architecture) -> Encoder:
     if plan.network == "video":
         return VideoResNet(plan.channels, plan.width or VIDEO_WIDTH)
     assert plan.encoder
-    return SliceEncoder(
-        plan.encoder, plan.channels, max(plan.shape[1:]), plan.width, motion=plan.motion, turned=plan.turned
-    )
+    return SliceEncoder(plan.encoder, plan.channels, plan.shape[1:], plan.width, motion=plan.motion, turned=plan.turned)
 
 
 @dataclass

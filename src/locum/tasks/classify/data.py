@@ -70,7 +70,7 @@ class _Reader:
         required = [column for column in required if table.has(column)]
         rows, lacking = with_cells(table.rows, required, title)
         if not rows:
-            self.problems.add(f"{table.path} has no row with all of {', '.join(required)} filled in.")
+            self.problems.add(table.no_row_with(required))
         present = [column for column in columns if table.has(column)]
         surveyed = survey(f"Reading {title}", rows if present else [], present, crop, self.problems, self.progress)
         return _Side(title, table, rows, lacking, surveyed)
@@ -84,7 +84,9 @@ class _Reader:
             if folded_value(row[column]) in numbers:
                 side.labels[row] = numbers[folded_value(row[column])]
             elif row[column]:
-                self.problems.add(f"{row.place(column)}: no case with the student's scans is '{row[column]}'.")
+                self.problems.add(
+                    f"{row.place(column)}: no case with the student's scans is '{row[column]}'. Correct it."
+                )
         folds = 2 if self.settings.split_by else self.settings.folds
         self.problems.add(*scarce_classes(side.table, side.labels, classes, folds))
 

@@ -102,7 +102,7 @@ def _read_pairs(
     rows, lacking = with_cells(table.rows, columns, "the pairs")
     left_out += lacking
     if not rows:
-        problems.add(f"{table.path} has no row with all of {', '.join(columns)} filled in.")
+        problems.add(table.no_row_with(columns))
     if not table.has("patient"):
         notes.append("With no patient ids, pairs count as one patient only if they share a photograph.")
     found = survey_rows("Reading the pairs", rows, lambda row: signatures(read_pair(row).scans), problems, progress)

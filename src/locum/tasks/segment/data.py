@@ -115,7 +115,7 @@ def _cohorts(cases: Sequence[Case], settings: SegmentSettings) -> dict[str, list
 
     def having(among: Iterable[Case], columns: Sequence[str]) -> list[Case]:
         if not (found := [case for case in among if has_all(case.row, columns)]):
-            raise InputError(f"{settings.table} has no row with a mask and all of {', '.join(columns)}.")
+            raise InputError(f"{settings.table} has no row with a mask and all of {', '.join(columns)}. Fill them in.")
         return found
 
     cohorts = {SCORED: having(masked, settings.inputs), LABELLED: having(kept, settings.inputs)}

@@ -53,7 +53,9 @@ def plan_layout(
 
     if preparation.plane is None:
         if settings.dimensions not in (None, "2d"):
-            raise InputError(f"--dimensions {settings.dimensions} needs volumes, and these are 2D images.")
+            raise InputError(
+                f"--dimensions {settings.dimensions} needs volumes, and these are 2D images. Leave it out."
+            )
         dimensions = "2d"
     elif dimensions is None:
         spacing = preparation.spacing

@@ -39,7 +39,7 @@ class PretrainExperiment(Experiment):
             raise InputError(*problems.found, *missing)
         rows, self.left_out = with_cells(table.rows, settings.inputs, "the cases")
         if not rows:
-            problems.add(f"{table.path} has no row with all of {', '.join(settings.inputs)} filled in.")
+            problems.add(table.no_row_with(settings.inputs))
         surveyed = survey("Reading the cases", rows, settings.inputs, crop, problems, progress)
         problems.raise_any()
 
