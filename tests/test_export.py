@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import read_rows, write_rows
+from helpers import QUICK, read_rows, write_rows
 from safetensors.torch import save_file
 
 import locum
@@ -118,6 +118,15 @@ def test_the_transformer_finds_the_same_keypoints_at_any_zoom(tmp_path):
     ours, theirs = (finder(each.networks[0], Description(**manifest.description))(retina) for each in models)
     assert ours.points.max() > 128
     assert len(set(map(tuple, ours.points)) & set(map(tuple, theirs.points))) > 0.95 * len(ours.points)
+
+
+def test_an_ensemble_of_3d_networks_gives_the_same_logits(phantoms, tmp_path):
+    run = locum.train("classify", phantoms / "new.csv", **QUICK, network="video", out=tmp_path / "run")
+    ours, theirs = (locum.load_model(folder) for folder in (run.model, locum.export(run.model, tmp_path / "export")))
+    scans = np.random.default_rng(0).standard_normal((3, *ours.predictor.input_shapes[0][1:]))
+    logits = [[network(scans)[0] for network in model.networks] for model in (ours, theirs)]
+    np.testing.assert_allclose(*logits, atol=1e-5)
+    assert not np.allclose(*logits[1], atol=1e-3)
 
 
 def test_a_damaged_export_or_one_that_reads_elsewhere_is_refused(clinic, tmp_path):

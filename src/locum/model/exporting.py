@@ -81,6 +81,9 @@ def _examples(shapes: Sequence[Shape], size: int) -> list[np.ndarray]:
 def _trace(network: nn.Module, shapes: Sequence[Shape]) -> torch.onnx.ONNXProgram:
     """Unoptimised, so that one graph takes each network's weights by name. ONNX Runtime folds it as it loads."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv3d) and layer.bias is None:  # The exporter would make one up, in the wrong shape.
+            layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
     free = [
         {axis: torch.export.Dim.AUTO for axis, side in enumerate(shape) if isinstance(side, Free)} for shape in shapes
     ]
