@@ -110,8 +110,8 @@ def _weights_of(network: nn.Module, program: torch.onnx.ONNXProgram) -> dict[str
 
 def _without_traces(program: torch.onnx.ONNXProgram) -> bytes:
     """PyTorch notes where each operation came from, with this computer's paths."""
-    for graph in (program.model.graph, *program.model.functions.values()):
-        for node in graph.all_nodes():
+    for nodes in (program.model.graph.all_nodes(), *(each.all_nodes() for each in program.model.functions.values())):
+        for node in nodes:
             node.metadata_props.clear()
     return program.model_proto.SerializeToString()
 

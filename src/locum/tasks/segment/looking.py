@@ -1,6 +1,7 @@
 """Runs a network on a batch of windows, and spares it the air around the body and the mirror image of empty tissue."""
 
 from collections.abc import Sequence
+from types import EllipsisType
 
 import numpy as np
 
@@ -11,22 +12,22 @@ from locum.tasks.contract import Network
 NEARLY_AIR = 0.75 * AIR
 SUSPICIOUS = 0.1  # A chance of foreground.
 AROUND_BODY, AROUND_FINDING = 4, 16  # In pixels.
-Box = tuple[slice, ...]
+Box = tuple[EllipsisType, slice, slice]
 
 
 def look(network: Network, windows: np.ndarray, patch: Sequence[int]) -> np.ndarray:
     """The probabilities. The network never gets fewer rows and columns than the `patch` that it trained on."""
-    box = _around((windows > NEARLY_AIR).any(axis=(0, 1, 2)), AROUND_BODY, patch)
-    inside, mirrors = network(windows[..., *box])
+    box = _around(windows.max(axis=(0, 1, 2)) > NEARLY_AIR, AROUND_BODY, patch)
+    inside, mirrors = network(windows[box])
     found = np.zeros((*inside.shape[:3], *windows.shape[3:]), np.float32)
     found[:, 0] = 1
-    found[..., *box] = inside
-    if _reaches_a_cut(_suspicious(found).any(axis=0), box):  # So the air itself may have a label.
+    found[box] = inside
+    if _reaches_a_cut(_suspicious(found).max(axis=0), box):  # So the air itself may have a label.
         found = network(windows)[0]
     if mirrors and (again := (suspicious := _suspicious(found)).any(axis=(1, 2))).any():
-        box = _around(suspicious.any(axis=0), AROUND_FINDING, patch)
-        mirrored = network(windows[..., *box][again, ..., ::-1].copy())[0][..., ::-1]
-        part = found[..., *box]
+        box = _around(suspicious.max(axis=0), AROUND_FINDING, patch)
+        mirrored = network(windows[box][again, ..., ::-1].copy())[0][..., ::-1]
+        part = found[box]
         part[again] = (part[again] + mirrored) / 2
     return found
 
@@ -43,12 +44,12 @@ def _around(marked: np.ndarray, margin: int, least: Sequence[int]) -> Box:
         side = min(max(whole_side(end - first + 2 * margin), least[axis]), whole)
         start = int(np.clip((first + end - side) // 2, 0, whole - side))
         box.append(slice(start, start + side))
-    return tuple(box)
+    return ..., box[0], box[1]
 
 
 def _reaches_a_cut(marked: np.ndarray, box: Box) -> bool:
     return any(
         (side.start > 0 and marked.take(side.start, axis).any())
         or (side.stop < marked.shape[axis] and marked.take(side.stop - 1, axis).any())
-        for axis, side in enumerate(box)
+        for axis, side in enumerate(box[1:])
     )
