@@ -17,6 +17,7 @@ from locum.networks.slices import SliceEncoder
 from locum.networks.unet import PretrainedLevels, UNet
 from locum.progress import Progress
 from locum.study.run import open_study
+from locum.study.stages import read_stage
 from locum.tasks import find_task
 from locum.tasks.segment.phantoms import write_cases
 
@@ -139,10 +140,11 @@ def test_an_unpaired_teacher_may_bring_the_table_that_it_learned_from(taught, tm
 
 
 def test_the_shipped_matcher_teaches(tmp_path):
-    given = tiny_study("match", tmp_path) | {"steps": 1, "teacher_width": None, "weights": None, "arms": "teacher"}
+    given = tiny_study("match", tmp_path) | {"steps": 1, "teacher_width": None, "weights": None}
     run = locum.train("match", **given, teacher_model="shipped-retina", out=tmp_path / "run")
     shipped = load_file(Path(locum.__file__).parent / "model/retina/network-0.safetensors")
-    torch.testing.assert_close(load_file(run.model / "network-0.safetensors"), shipped)
+    torch.testing.assert_close(read_stage(run.folder / "stages/0-0-teacher.network")[0], shipped)
+    assert list(run.metrics["arms"]) == ["student"]
 
 
 def test_the_manuals_task_learns_and_is_a_command_once_it_is_installed(tmp_path):

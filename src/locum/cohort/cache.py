@@ -3,6 +3,7 @@
 import json
 import secrets
 import shutil
+import threading
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ SCANS = "scans"
 CHECKSUMS = "checksums.json"  # Written last. An entry without it is unfinished.
 PRIVATE = 0o700
 SAMPLED = 3  # Entries that are made before the space for all is reckoned.
+OPENING = threading.Lock()  # NumPy parses a header with `ast`, which two threads can derail before Python 3.11.8.
 
 Prepare = Callable[[Case], Mapping[str, np.ndarray]]
 
@@ -84,7 +86,8 @@ class Cache:
 
     def __getitem__(self, case: Case) -> np.ndarray:
         try:
-            return np.load(f"{self.entries[case]}/{self.name}.npy", mmap_mode="r")
+            with OPENING:
+                return np.load(f"{self.entries[case]}/{self.name}.npy", mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise StorageError(
                 f"The cache {self.folder} was damaged or removed while in use. Run the same command again, to mend it"
