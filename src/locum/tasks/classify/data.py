@@ -136,9 +136,10 @@ def read_data(settings: ClassifySettings, problems: Problems, progress: Progress
     cases = student.cases()
     data.cohorts[LABELLED] = [case for case in cases.values() if case.stratum is not None]
     data.cohorts[PRETRAINING] = [case for case in cases.values() if not extra or case.stratum is None]
+    if trained:
+        data.teacher, data.trained_teacher = trained.described.preparation, trained
     if teacher:
-        planned = plan(teacher, settings.teacher_inputs, teacher_crop, settings.teacher_size)
-        data.teacher, data.trained_teacher = trained.described.preparation if trained else planned, trained
+        data.teacher = data.teacher or plan(teacher, settings.teacher_inputs, teacher_crop, settings.teacher_size)
         _add_teacher(data, teacher, cases)
     if extra:
         _add_unlabelled(data, extra, preset.pretraining_spacing)
