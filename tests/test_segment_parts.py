@@ -31,6 +31,7 @@ from locum.tasks.segment.architecture import build_segmenter
 from locum.tasks.segment.description import Architecture, Decision
 from locum.tasks.segment.labels import UNKNOWN, Labels
 from locum.tasks.segment.layout import plan_layout
+from locum.tasks.segment.looking import is_drawn_in_air
 from locum.tasks.segment.patches import can_mirror
 from locum.tasks.segment.phantoms import head
 from locum.tasks.segment.postprocessing import CUTS, RULES, Guess, best_decision, harmless_decision
@@ -206,9 +207,23 @@ def test_air_is_skipped_unless_it_has_a_label(labels_air, sides):
         found = ((windows < -1) == labels_air).astype(np.float32)
         return [np.concatenate([1 - found, found], axis=1), False]
 
-    found = probabilities([network], scans, architecture(volumetric=False, context=0, patch=(1, 32, 32)))
+    plan = architecture(volumetric=False, context=0, patch=(1, 32, 32), skips_air=True)
+    found = probabilities([network], scans, plan)
     assert np.array_equal(found == 255, (scans < -1) == labels_air)
     assert seen == sides
+
+
+def test_a_faint_object_far_from_bright_ones_is_found_if_masks_have_such():
+    scans = np.full((1, 1, 96, 96), -2, np.float32)
+    scans[..., 10:30, 10:30], scans[..., 80:86, 80:86] = 0, -1.7
+    assert not is_drawn_in_air(scans, [0], scans[0] > -1)
+    assert is_drawn_in_air(scans, [0], scans[0] > -2)
+
+    def network(windows):
+        return [np.concatenate([windows == -2, windows > -2], axis=1).astype(np.float32), False]
+
+    found = probabilities([network], scans, architecture(volumetric=False, context=0, patch=(1, 32, 32)))
+    assert np.array_equal(found == 255, scans > -2)
 
 
 def test_an_organ_that_keeps_to_one_side_is_not_mirrored():

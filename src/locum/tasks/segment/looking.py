@@ -8,6 +8,8 @@ import numpy as np
 from locum.images.intensity import AIR
 from locum.images.patches import whole_side
 from locum.tasks.contract import Network
+from locum.tasks.segment.description import Architecture
+from locum.tasks.segment.labels import UNKNOWN
 
 NEARLY_AIR = 0.75 * AIR
 SUSPICIOUS = 0.1  # A chance of foreground.
@@ -15,9 +17,10 @@ AROUND_BODY, AROUND_FINDING = 4, 16  # In pixels.
 Box = tuple[EllipsisType, slice, slice]
 
 
-def look(network: Network, windows: np.ndarray, patch: Sequence[int]) -> np.ndarray:
-    """The probabilities. The network never gets fewer rows and columns than the `patch` that it trained on."""
-    box = _around(windows.max(axis=(0, 1, 2)) > NEARLY_AIR, AROUND_BODY, patch)
+def look(network: Network, windows: np.ndarray, plan: Architecture) -> np.ndarray:
+    """The probabilities. The network never gets fewer rows and columns than the patch that it trained on."""
+    patch = plan.patch[1:]
+    box = _around((windows.max(axis=(0, 1, 2)) > NEARLY_AIR) | (not plan.skips_air), AROUND_BODY, patch)
     inside, mirrors = network(windows[box])
     found = np.zeros((*inside.shape[:3], *windows.shape[3:]), np.float32)
     found[:, 0] = 1
@@ -30,6 +33,16 @@ def look(network: Network, windows: np.ndarray, patch: Sequence[int]) -> np.ndar
         part = found[box]
         part[again] = (part[again] + mirrored) / 2
     return found
+
+
+def is_drawn_in_air(scans: np.ndarray, channels: Sequence[int], mask: np.ndarray) -> bool:
+    """Whether skipping the air around any one slice would lose some of this mask."""
+    for number, classes in enumerate(mask):
+        if (drawn := (classes > 0) & (classes != UNKNOWN)).any():
+            box = _around(scans[channels, number].max(axis=0) > NEARLY_AIR, AROUND_BODY, (1, 1))
+            if drawn[box].sum() < drawn.sum():
+                return True
+    return False
 
 
 def _suspicious(found: np.ndarray) -> np.ndarray:

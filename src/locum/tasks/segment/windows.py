@@ -63,9 +63,7 @@ def _in_windows(
     at_once = max(1, VOXELS_AT_ONCE // math.prod(window))
     for batch in (corners[start : start + at_once] for start in range(0, len(corners), at_once)):
         windows = np.stack([cut(scans, corner - beyond, window + 2 * beyond) for corner in batch])
-        yield from zip(
-            batch, np.sum([look(network, windows, plan.patch[1:]) for network in networks], axis=0), strict=True
-        )
+        yield from zip(batch, np.sum([look(network, windows, plan) for network in networks], axis=0), strict=True)
 
 
 def _starts(side: int, window: int) -> list[int]:
