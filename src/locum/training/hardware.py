@@ -9,6 +9,7 @@ from torch import nn
 
 from locum.errors import InputError
 from locum.networks.convolution import unstride_narrow_shortcuts
+from locum.networks.winograd import use_winograd
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -39,6 +40,8 @@ def uses_bf16(device: torch.device, precision: str) -> bool:
 def placed(network: nn.Module, device: torch.device) -> nn.Module:
     """On the device, with its filters in the layout that convolves fastest."""
     unstride_narrow_shortcuts(network)
+    if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        use_winograd(network)
     for parameter in network.to(device).parameters():
         if parameter.ndim in CHANNELS_LAST:
             parameter.data = parameter.data.to(memory_format=CHANNELS_LAST[parameter.ndim])
