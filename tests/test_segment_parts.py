@@ -197,6 +197,20 @@ def test_only_windows_with_a_finding_are_run_again_in_the_mirror():
     assert found[0] / 255 == pytest.approx(0.6 * scans[0] + 0.01, abs=0.003)
 
 
+@pytest.mark.parametrize(("mirrors", "expected"), [(True, 0.15), (False, 0.02)])
+def test_a_thorough_look_finds_what_shows_only_in_the_mirror_and_in_the_air(mirrors, expected):
+    scans = np.full((1, 1, 96, 96), -2, np.float32)
+    scans[..., 50:80, 10:30], scans[..., 2:8, 2:8] = 0, -1.9
+
+    def sees_better_on_the_right(windows):
+        found = np.isclose(windows, -1.9) * np.where(np.arange(windows.shape[-1]) < 16, 0.02, 0.28)
+        return [np.concatenate([1 - found, found], axis=1), mirrors]
+
+    plan = architecture(volumetric=False, context=0, patch=(1, 32, 32), skips_air=True, thorough=True)
+    found = probabilities([sees_better_on_the_right], scans, plan)
+    assert found / 255 == pytest.approx(expected * np.isclose(scans, -1.9), abs=0.003)
+
+
 @pytest.mark.parametrize(("labels_air", "sides"), [(False, [(48, 32)]), (True, [(48, 32), (96, 96)])])
 def test_air_is_skipped_unless_it_has_a_label(labels_air, sides):
     scans, seen = np.full((1, 2, 96, 96), -2, np.float32), []

@@ -21,6 +21,7 @@ class Architecture(BaseModel):
     patch: tuple[int, int, int]  # Without those neighbours.
     enlargement: float = Field(1, ge=1, le=4)  # Of what the network sees, in plane.
     skips_air: bool = False  # Only if no mask of the study lay out there, as a faint cell among bright ones may.
+    thorough: bool = False  # Sees and mirrors whole windows. A teacher need not be fast, and its errors are passed on.
 
 
 class Decision(BaseModel):

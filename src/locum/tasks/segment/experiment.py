@@ -113,6 +113,7 @@ class SegmentExperiment(Experiment):
             context=CONTEXT if layout.dimensions == "slices" else 0,
             patch=layout.patch,
             enlargement=ENLARGEMENTS[name] if layout.enlarges and pretrained and not self._settings.width else 1,
+            thorough=name == "teacher",
         )
         return _Role(reading, architecture, source)
 
@@ -202,14 +203,15 @@ class SegmentExperiment(Experiment):
         """Masks for the cases that have none. Arms that share a teacher share these too."""
         role, classes = self._roles[stage.stream], len(self._data.labels.values)
         decision = harmless_decision((self._masks[case] for case in training[LABELLED]), classes)
-        teacher = sha256(as_bytes(network.state_dict())).hexdigest()
+        weights = sha256(as_bytes(network.state_dict())).hexdigest()
+        recipe = [weights, role.architecture.model_dump(), decision.model_dump()]
 
         def labelled(case: Case) -> dict[str, np.ndarray]:
             return {"labels": Guess.of(self._probabilities(role, as_function(network), case)).mask(decision)}
 
         masks = Cache(self._scans.folder, self._scans.contents, "labels")
         for case in training[TAUGHT]:
-            masks.store(case, [self._scans.entries[case].name, teacher, decision.model_dump()], labelled)
+            masks.store(case, [self._scans.entries[case].name, *recipe], labelled)
         return masks
 
     def _probabilities(self, role: _Role, network: Network, case: Case, withheld: Sequence[str] = ()) -> np.ndarray:

@@ -19,6 +19,9 @@ Box = tuple[EllipsisType, slice, slice]
 
 def look(network: Network, windows: np.ndarray, plan: Architecture) -> np.ndarray:
     """The probabilities. The network never gets fewer rows and columns than the patch that it trained on."""
+    if plan.thorough:
+        found, mirrors = network(windows)
+        return (found + _mirrored(network, windows)) / 2 if mirrors else found
     patch = plan.patch[1:]
     box = _around((windows.max(axis=(0, 1, 2)) > NEARLY_AIR) | (not plan.skips_air), AROUND_BODY, patch)
     inside, mirrors = network(windows[box])
@@ -29,10 +32,13 @@ def look(network: Network, windows: np.ndarray, plan: Architecture) -> np.ndarra
         found = network(windows)[0]
     if mirrors and (again := (suspicious := _suspicious(found)).any(axis=(1, 2))).any():
         box = _around(suspicious.max(axis=0), AROUND_FINDING, patch)
-        mirrored = network(windows[box][again, ..., ::-1].copy())[0][..., ::-1]
         part = found[box]
-        part[again] = (part[again] + mirrored) / 2
+        part[again] = (part[again] + _mirrored(network, windows[box][again])) / 2
     return found
+
+
+def _mirrored(network: Network, windows: np.ndarray) -> np.ndarray:
+    return network(windows[..., ::-1].copy())[0][..., ::-1]
 
 
 def is_drawn_in_air(scans: np.ndarray, channels: Sequence[int], mask: np.ndarray) -> bool:
