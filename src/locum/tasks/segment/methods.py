@@ -47,7 +47,8 @@ def describe_methods(
         " them on a lesion, with random rotation, zoom, gamma, contrast, shading, noise and fading of lesions (AdamW at"
         f" {rates} with cosine decay). Unless a label kept to one side in"
         " the training masks, patches were mirrored too, and predictions averaged with the mirror image's wherever"
-        " they had found something. The last weights were kept."
+        f" they had found something{' (and everywhere, for a teacher trained here)' * ('teacher' in streams)}."
+        " The last weights were kept."
     )
     if settings.folds > 1:
         sentences.append(
