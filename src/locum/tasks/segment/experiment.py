@@ -139,7 +139,7 @@ class SegmentExperiment(Experiment):
         problems.raise_any()
         self._geometry = {case: _Geometry(*unpack_grids(cache.part("grids")[case])) for case in needed}
         masked = [case for case in needed if case.stratum is not None]
-        for role in self._roles.values():
+        for role in (role for role in self._roles.values() if not role.architecture.thorough):
             channels = self._preparation.channels_of(role.reading.columns)
             role.architecture.skips_air = not any(
                 is_drawn_in_air(self._scans[case], channels, self._masks[case]) for case in masked
