@@ -132,5 +132,6 @@ def test_the_reference_is_that_of_the_code():
 def test_every_link_leads_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / path).exists(), (page.name, path)
-            assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
