@@ -227,6 +227,23 @@ def test_air_is_skipped_unless_it_has_a_label(labels_air, sides):
     assert seen == sides
 
 
+def test_each_slice_is_cut_to_its_own_body_whatever_its_neighbours_hold():
+    scans, seen = np.full((1, 3, 96, 96), -2, np.float32), []
+    scans[0, 0, 4:24, 4:24] = scans[0, 1, 10:90, 30:70] = scans[0, 2, 70:90, 60:80] = 0
+
+    def minds_the_whole_view(windows):
+        seen.append(windows.shape)
+        found = (windows > -1) * (windows > -1).mean(axis=(2, 3, 4), keepdims=True)
+        return [np.concatenate([1 - found, found], axis=1), False]
+
+    plan = architecture(volumetric=False, context=0, patch=(1, 32, 32), skips_air=True)
+    together = probabilities([minds_the_whole_view], scans, plan)
+    assert seen == [(2, 1, 1, 32, 32), (1, 1, 1, 96, 48)]
+    assert np.array_equal(together > 0, scans > -1)
+    for number in range(3):
+        assert np.array_equal(probabilities([minds_the_whole_view], scans[:, [number]], plan), together[:, [number]])
+
+
 def test_a_faint_object_far_from_bright_ones_is_found_if_masks_have_such():
     scans = np.full((1, 1, 96, 96), -2, np.float32)
     scans[..., 10:30, 10:30], scans[..., 80:86, 80:86] = 0, -1.7
@@ -379,3 +396,14 @@ def test_three_sequences_start_as_the_three_colours_and_an_enlarged_network_keep
     assert segmenter.eval()(torch.zeros(1, 3, 3, 32, 48))[0].shape == (1, 2, 1, 32, 48)
     assert seen == [(48, 72)]
     assert (first.weight[:, 1::3] == weights["conv1.weight"]).all() and not first.weight[:, ::3].any()
+
+
+@given(st.permutations(range(3)), st.tuples(*[st.sampled_from([1, -1])] * 3), st.sampled_from([0, 0, 1]))
+def test_regridding_only_reorders_a_map_that_is_stored_another_way(axes, signs, shift):
+    array, grid = np.random.default_rng(0).random((4, 5, 5), np.float32), np.eye(4)
+    grid[:3, :3] = np.eye(3)[:, axes] * signs
+    grid[:3, 3] = (grid[:3, :3].sum(axis=1) < 0) * (np.array(array.shape) - 1) + [0, shift, 0]
+    shape = tuple(array.shape[axis] for axis in axes)
+    moved = regrid(array, np.eye(4), grid, shape)
+    assert np.array_equal(moved, ndimage.affine_transform(array, grid, output_shape=shape, order=0, mode="nearest"))
+    assert not np.shares_memory(moved, array)

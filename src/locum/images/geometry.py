@@ -115,11 +115,15 @@ def regrid(
 def _sampled(array: np.ndarray, to_index: np.ndarray, shape: tuple[int, ...], order: int, **edge: Any) -> np.ndarray:
     """SciPy is several times faster if each axis is only scaled, and again if nothing has to be interpolated."""
     matrix, offset = to_index[:3, :3], to_index[:3, 3]
-    if np.abs(to_index - to_index.round()).max() < ROUNDING:
+    if is_whole := np.abs(to_index - to_index.round()).max() < ROUNDING:
         order = 0
     if np.count_nonzero(np.abs(matrix) > ROUNDING) == 3:
         axes = np.abs(matrix).argmax(axis=0)
         array, matrix, offset = array.transpose(axes), matrix[axes, range(3)], offset[axes]
+        if is_whole and array.shape == tuple(shape):  # It may only be stored in another order.
+            is_flipped = matrix < 0
+            if np.allclose(np.abs(matrix), 1) and np.allclose(offset, is_flipped * (np.array(shape) - 1)):
+                return np.flip(array, tuple(np.flatnonzero(is_flipped))).copy()
     return ndimage.affine_transform(array, matrix, offset, shape, order=order, **edge)
 
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from locum.networks.classifier import Classifier, Encoder
 from locum.networks.slices import SliceEncoder
-from locum.networks.video import VideoResNet
-from locum.networks.vit import VisionTransformer
 from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.preparation import Preparation
 from locum.tasks.classify.settings import NetworkName
@@ -32,9 +30,14 @@ def build_classifier(architecture: Architecture) -> Classifier:
 
 
 def _encoder(plan: Architecture) -> Encoder:
+    """Imports the paper's networks only when they are wanted, since their libraries take seconds."""
     if plan.network == "vit":
+        from locum.networks.vit import VisionTransformer
+
         return VisionTransformer(plan.channels, plan.shape, plan.width or VIT_WIDTH, plan.depth)
     if plan.network == "video":
+        from locum.networks.video import VideoResNet
+
         return VideoResNet(plan.channels, plan.width or VIDEO_WIDTH)
     assert plan.encoder
     return SliceEncoder(plan.encoder, plan.channels, plan.shape[1:], plan.width, motion=plan.motion, turned=plan.turned)

@@ -1,6 +1,7 @@
 """Runs a network on a batch of windows, and spares it the air around the body and the mirror image of empty tissue."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from types import EllipsisType
 
 import numpy as np
@@ -14,31 +15,47 @@ from locum.tasks.segment.labels import UNKNOWN
 NEARLY_AIR = 0.75 * AIR
 SUSPICIOUS = 0.1  # A chance of foreground.
 AROUND_BODY, AROUND_FINDING = 4, 16  # In pixels.
+VOXELS_AT_ONCE = 2**17
 Box = tuple[EllipsisType, slice, slice]
 
 
 def look(network: Network, windows: np.ndarray, plan: Architecture) -> np.ndarray:
-    """The probabilities. The network never gets fewer rows and columns than the patch that it trained on."""
-    if plan.thorough:
-        found, mirrors = network(windows)
-        return (found + _mirrored(network, windows)) / 2 if mirrors else found
-    patch = plan.patch[1:]
-    box = _around((windows.max(axis=(0, 1, 2)) > NEARLY_AIR) | (not plan.skips_air), AROUND_BODY, patch)
-    inside, mirrors = network(windows[box])
-    found = np.zeros((*inside.shape[:3], *windows.shape[3:]), np.float32)
+    """The probabilities. Each window is cut by what it alone holds, and never to less than the training patch."""
+    slices, patch = windows.shape[2] - 2 * plan.context, plan.patch[1:]
+    found = np.zeros((len(windows), plan.outputs, slices, *windows.shape[3:]), np.float32)
     found[:, 0] = 1
-    found[box] = inside
-    if _reaches_a_cut(_suspicious(found).max(axis=0), box):  # So the air itself may have a label.
-        found = network(windows)[0]
-    if mirrors and (again := (suspicious := _suspicious(found)).any(axis=(1, 2))).any():
-        box = _around(suspicious.max(axis=0), AROUND_FINDING, patch)
-        part = found[box]
-        part[again] = (part[again] + _mirrored(network, windows[box][again])) / 2
+
+    def run(boxes: Mapping[int, Box], *, mirrored: bool = False) -> bool:
+        """Gives whether the network was trained on mirror images."""
+        mirrors, across = False, np.s_[..., :: -1 if mirrored else 1]
+        for numbers in _batches({number: found[number][box].shape[1:] for number, box in boxes.items()}):
+            chances, flag = network(np.stack([windows[number][boxes[number]][across] for number in numbers]))
+            mirrors = bool(flag)
+            for number, seen in zip(numbers, chances[across], strict=True):
+                part = found[number][boxes[number]]
+                part[:] = (part + seen) / 2 if mirrored else seen
+        return mirrors
+
+    whole: Box = np.s_[..., 0 : found.shape[3], 0 : found.shape[4]]
+    boxes = dict.fromkeys(range(len(windows)), whole)
+    if plan.skips_air and not plan.thorough:
+        boxes = {number: _around(windows[number].max(axis=(0, 1)) > NEARLY_AIR, AROUND_BODY, patch) for number in boxes}
+    mirrors = run(boxes)
+    spilled = [number for number, box in boxes.items() if _reaches_a_cut(_suspicious(found[number]), box)]
+    run(dict.fromkeys(spilled, whole))  # The air itself may have a label.
+    if mirrors:
+        if not plan.thorough:
+            marks = enumerate(map(_suspicious, found))
+            boxes = {number: _around(marked, AROUND_FINDING, patch) for number, marked in marks if marked.any()}
+        run(boxes, mirrored=True)
     return found
 
 
-def _mirrored(network: Network, windows: np.ndarray) -> np.ndarray:
-    return network(windows[..., ::-1].copy())[0][..., ::-1]
+def _batches(shapes: Mapping[int, tuple[int, ...]]) -> Iterator[list[int]]:
+    for shape in dict.fromkeys(shapes.values()):
+        alike = [number for number, own in shapes.items() if own == shape]
+        at_once = max(1, VOXELS_AT_ONCE // math.prod(shape))
+        yield from (alike[start : start + at_once] for start in range(0, len(alike), at_once))
 
 
 def is_drawn_in_air(scans: np.ndarray, channels: Sequence[int], mask: np.ndarray) -> bool:
@@ -52,7 +69,7 @@ def is_drawn_in_air(scans: np.ndarray, channels: Sequence[int], mask: np.ndarray
 
 
 def _suspicious(found: np.ndarray) -> np.ndarray:
-    return found[:, 0].min(axis=1) < 1 - SUSPICIOUS
+    return found[0].min(axis=0) < 1 - SUSPICIOUS
 
 
 def _around(marked: np.ndarray, margin: int, least: Sequence[int]) -> Box:

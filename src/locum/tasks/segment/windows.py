@@ -14,7 +14,7 @@ from locum.tasks.segment.looking import look
 
 FLAT_WINDOW = 3  # In patches. A 2D network is convolutional, so it can take more than it was trained on at once.
 STRIDE = 0.5  # Of a window.
-VOXELS_AT_ONCE = 2**17
+VOXELS_GATHERED = 2**20  # Enough windows that those of one size fill a batch.
 CERTAIN = 255
 
 
@@ -60,10 +60,13 @@ def _in_windows(
 ) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
     """Each window's corner and the networks' sum there, from the first slice to the last."""
     corners, beyond = list(product(*map(_starts, scans.shape[1:], window))), np.array([plan.context, 0, 0])
-    at_once = max(1, VOXELS_AT_ONCE // math.prod(window))
+    at_once = max(1, VOXELS_GATHERED // math.prod(window))
     for batch in (corners[start : start + at_once] for start in range(0, len(corners), at_once)):
         windows = np.stack([cut(scans, corner - beyond, window + 2 * beyond) for corner in batch])
-        yield from zip(batch, np.sum([look(network, windows, plan) for network in networks], axis=0), strict=True)
+        total = look(networks[0], windows, plan)
+        for network in networks[1:]:
+            total += look(network, windows, plan)
+        yield from zip(batch, total, strict=True)
 
 
 def _starts(side: int, window: int) -> list[int]:
