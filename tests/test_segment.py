@@ -377,3 +377,9 @@ def test_the_share_of_the_lead_is_given_only_if_the_teacher_leads(heads, tmp_pat
     recovered = lead_recovered(opened, outcomes, comparisons)
     assert (recovered and round(recovered["value"], 6)) == share
     assert reach_verdict(opened, comparisons).outcome == "helped"  # With every mask there is no control to beat.
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_narrow_network_learns_on_a_gpus_patches_where_lesions_are_rarer(heads, tmp_path, seed):
+    run = trained(tmp_path, heads[:14], **LEARNS | {"inputs": "flair", "plan_for": "gpu", "seed": seed})
+    assert run.metrics["arms"]["baseline"]["dice"]["value"] > 0.8

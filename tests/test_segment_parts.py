@@ -32,6 +32,7 @@ from locum.tasks.segment.description import Architecture, Decision
 from locum.tasks.segment.labels import UNKNOWN, Labels
 from locum.tasks.segment.layout import plan_layout
 from locum.tasks.segment.looking import is_drawn_in_air
+from locum.tasks.segment.overlays import overlay
 from locum.tasks.segment.patches import can_mirror
 from locum.tasks.segment.phantoms import head
 from locum.tasks.segment.postprocessing import CUTS, RULES, Guess, best_decision, harmless_decision
@@ -407,3 +408,11 @@ def test_regridding_only_reorders_a_map_that_is_stored_another_way(axes, signs, 
     moved = regrid(array, np.eye(4), grid, shape)
     assert np.array_equal(moved, ndimage.affine_transform(array, grid, output_shape=shape, order=0, mode="nearest"))
     assert not np.shares_memory(moved, array)
+
+
+def test_an_overlay_shows_a_missed_lesion_beside_larger_false_alarms():
+    scan, reference = np.random.default_rng(0).random((1, 5, 32, 32)), np.zeros((5, 32, 32), np.uint8)
+    predicted = reference.copy()
+    reference[4, 4:8, 4:8], predicted[:4, 10:30, 10:30] = 1, 1
+    changed = (overlay(scan, reference, predicted) != overlay(scan, 0 * reference, predicted)).any(axis=(0, 2))
+    assert [panel.any() for panel in np.split(changed, 3)] == [False, False, True]

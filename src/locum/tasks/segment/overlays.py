@@ -13,6 +13,8 @@ def overlay(scan: np.ndarray, reference: np.ndarray, predicted: np.ndarray) -> n
     """The slices with the most lesion or error, side by side: the reference in outline, the prediction tinted."""
     reference = reference * (reference != UNKNOWN)
     interest = np.count_nonzero(reference | predicted, axis=(1, 2))
+    if reference.any():  # Else a miss could be hidden by larger false alarms.
+        interest[np.count_nonzero(reference, axis=(1, 2)).argmax()] = interest.max() + 1
     low, high = np.percentile(scan, (1, 99.5))
     zoom, panels = max(1, LEAST_SIDE // max(scan.shape[2:])), []
     for index in sorted(np.argsort(-interest, kind="stable")[:SHOWN]):
