@@ -14,7 +14,8 @@ from locum.networks.convolution import Conv3d
 
 PLAIN_LEVELS = 5
 DECODER_WIDEST = 128
-UNLIKELY = -3.0  # The logit that each foreground class starts from.
+NARROW_BELOW = 32  # Channels that the head reads.
+UNLIKELY = -3.0  # The logit that a narrow network's foreground classes start from.
 
 
 def _convolution(inputs: int, outputs: int, side: int, volumetric: bool, *, bias: bool = False) -> nn.Module:
@@ -160,8 +161,10 @@ class Segmenter(nn.Module):
         self.unet, self.enlargement = unet, enlargement
         self.register_buffer("mirrors", torch.tensor(False))
         # From even odds, a narrow network may spend all its features on ruling lesions out, and never be sure of one.
-        by_class = unet.head.get_parameter("bias").detach().view(-1, unet.encoder.finest**2)
-        by_class[0], by_class[1:] = 0, UNLIKELY
+        # A wide one does not stall, and scores a little less for this start.
+        if unet.head.get_parameter("weight").shape[1] < NARROW_BELOW:
+            by_class = unet.head.get_parameter("bias").detach().view(-1, unet.encoder.finest**2)
+            by_class[0], by_class[1:] = 0, UNLIKELY
 
     def forward(self, scans: Tensor) -> list[Tensor]:
         [logits] = self.unet(resized(scans, self.enlarged(scans.shape[3:])))
