@@ -31,7 +31,7 @@ def stage_shrinks(name: str, channels: int, width: int | None) -> Sequence[int]:
 
 
 def cut_backbone(
-    name: str, channels: int, width: int | None, stages: tuple[int, ...] = (), sides: tuple[int, ...] = ()
+    name: str, channels: int, width: int | None, stages: tuple[int, ...], sides: tuple[int, ...] = ()
 ) -> Backbone:
     """A network cut after the last of these stages, with its weights named as published. `width` narrows a ResNet.
 
@@ -40,7 +40,7 @@ def cut_backbone(
     if name != BUILT_HERE:
         features = _from_timm(name, channels, width, stages, sides)
         return Backbone(features.model, tuple(features.out_indices), features.feature_info.channels())
-    stages = tuple(stage % len(SHRINKS) for stage in stages or range(len(SHRINKS)))
+    stages = tuple(stage % len(SHRINKS) for stage in stages)
     resnet = ResNet18(channels, width or STEM_WIDTH, max(stages))
     return Backbone(resnet, stages, [resnet.widths[stage] for stage in stages])
 

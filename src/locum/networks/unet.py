@@ -161,7 +161,7 @@ class Segmenter(nn.Module):
         self.unet, self.enlargement = unet, enlargement
         self.register_buffer("mirrors", torch.tensor(False))
         # From even odds, a narrow network may spend all its features on ruling lesions out, and never be sure of one.
-        # A wide one does not stall, and scores a little less for this start.
+        # A wide one has not been seen to, and scores a little less for this start.
         if unet.head.get_parameter("weight").shape[1] < NARROW_BELOW:
             by_class = unet.head.get_parameter("bias").detach().view(-1, unet.encoder.finest**2)
             by_class[0], by_class[1:] = 0, UNLIKELY
