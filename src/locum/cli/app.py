@@ -1,9 +1,6 @@
 """The `locum` command. Each subcommand imports what it needs, so that help comes at once."""
 
-import ctypes
-import gc
 import io
-import platform
 import shlex
 import sys
 import warnings
@@ -18,7 +15,6 @@ from locum.errors import InputError
 from locum.report.summary import summary
 
 MOST_PROBLEMS_SHOWN = 100
-MALLOC_THRESHOLDS = {-3: 2**25, -1: 2**30}  # glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, in bytes.
 
 app = typer.Typer(
     help=f"Locum {__version__} trains a model that needs only the scans a clinic has, and tests whether its teacher"
@@ -210,16 +206,7 @@ def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder o
     print(f"Report: {write_report(run)}")
 
 
-def _keep_freed_memory() -> None:
-    """Else glibc hands each layer's memory back, and the next spends up to a fifth of its time getting it again."""
-    if platform.libc_ver()[0] == "glibc":
-        for parameter, size in MALLOC_THRESHOLDS.items():
-            ctypes.CDLL(None).mallopt(parameter, size)
-
-
 def main() -> None:
-    _keep_freed_memory()
-    gc.set_threshold(100_000)  # Else the collector walks PyTorch's objects again and again as it is imported.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A name that the console can't show must not end the command.
     warnings.filterwarnings("ignore", module="pydicom|highdicom")  # About tags that have no bearing on the pixels.
@@ -245,5 +232,3 @@ def main() -> None:
             file=sys.stderr,
         )
         sys.exit(2)
-    finally:
-        gc.freeze()  # Nor need it walk them on the way out.
