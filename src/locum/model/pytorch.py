@@ -23,5 +23,5 @@ def read_network(task: Task, description: Json, file: Path) -> nn.Module:
 
 def load_network(task: Task, description: Json, file: Path, device: str, precision: str = "fp32") -> Network:
     found = find_device(device)
-    network = placed(read_network(task, description, file), found, fixed=True)
+    network = placed(read_network(task, description, file), found)
     return minding_memory()(as_function(network, bf16=uses_bf16(found, precision)))

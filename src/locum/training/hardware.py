@@ -9,8 +9,6 @@ from torch import nn
 
 from locum.errors import InputError
 from locum.networks.convolution import unstride_narrow_shortcuts
-from locum.networks.folding import fold_norms
-from locum.networks.winograd import use_winograd
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -38,13 +36,9 @@ def uses_bf16(device: torch.device, precision: str) -> bool:
     return has_fast_bf16(device) if precision == "auto" else precision == "bf16"
 
 
-def placed(network: nn.Module, device: torch.device, *, fixed: bool = False) -> nn.Module:
-    """On the device, with its filters in the layout that convolves fastest. A `fixed` one only ever predicts."""
-    if fixed:
-        fold_norms(network)
+def placed(network: nn.Module, device: torch.device) -> nn.Module:
+    """On the device, with its filters in the layout that convolves fastest."""
     unstride_narrow_shortcuts(network)
-    if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
-        use_winograd(network, fixed=fixed)
     for parameter in network.to(device).parameters():
         if parameter.ndim in CHANNELS_LAST:
             parameter.data = parameter.data.to(memory_format=CHANNELS_LAST[parameter.ndim])
