@@ -1,7 +1,5 @@
 """Networks by their names in timm, as encoders, in 2D or inflated to 3D."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,44 +7,21 @@ from torch import nn
 
 from locum.errors import InputError, suggestion
 from locum.networks.convolution import Conv3d
-from locum.networks.resnet import SHRINKS, STEM_WIDTH, ResNet18
 
-BUILT_HERE = "resnet18"
 ANY_SIZE = {  # What frees these families of transformers from the size that they were trained at.
     ("vision_transformer", "deit", "eva"): {"dynamic_img_size": True, "dynamic_img_pad": True},
     ("swin_transformer", "swin_transformer_v2"): {"strict_img_size": False},
 }
 
 
-@dataclass(frozen=True)
-class Backbone:
-    network: Any  # With timm's `forward_intermediates`.
-    stages: tuple[int, ...]
-    widths: list[int]  # Of each of those stages.
+def timm_features(
+    name: str, channels: int, width: int | None, stages: tuple[int, ...] = (), sides: tuple[int, ...] = ()
+) -> Any:
+    """Build a timm network that ends after the last of `stages`, with its weights named as published.
 
-
-def stage_shrinks(name: str, channels: int, width: int | None) -> Sequence[int]:
-    """How many times each stage has shrunk a picture."""
-    return SHRINKS if name == BUILT_HERE else _from_timm(name, channels, width, (), ()).feature_info.reduction()
-
-
-def cut_backbone(
-    name: str, channels: int, width: int | None, stages: tuple[int, ...], sides: tuple[int, ...] = ()
-) -> Backbone:
-    """A network cut after the last of these stages, with its weights named as published. `width` narrows a ResNet.
-
-    `sides` are the rows and columns of its input, if those never change.
+    `width` narrows a ResNet. `sides` are the rows and columns of its input, if those never change.
     """
-    if name != BUILT_HERE:
-        features = _from_timm(name, channels, width, stages, sides)
-        return Backbone(features.model, tuple(features.out_indices), features.feature_info.channels())
-    stages = tuple(stage % len(SHRINKS) for stage in stages)
-    resnet = ResNet18(channels, width or STEM_WIDTH, max(stages))
-    return Backbone(resnet, stages, [resnet.widths[stage] for stage in stages])
-
-
-def _from_timm(name: str, channels: int, width: int | None, stages: tuple[int, ...], sides: tuple[int, ...]) -> Any:
-    import timm  # It takes seconds, which the other networks are spared.
+    import timm  # The import takes seconds, and the other networks do not need it.
 
     # Only timm's own list: given a hub's address or a folder, it would download or read from there.
     if name not in timm.list_models():

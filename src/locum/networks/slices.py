@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from locum.networks.backbones import cut_backbone
+from locum.networks.backbones import timm_features
 from locum.networks.classifier import Encoder
 
 LEAST_MAP_SIDE = 7  # What ImageNet networks end on.
@@ -26,8 +26,12 @@ class SliceEncoder(Encoder):
         super().__init__()
         self.motion, self.turned = motion, turned
         left_out = sum(max(sides) < LEAST_MAP_SIDE * stride for stride in (32, 16))
-        cut = cut_backbone(name, 3 * channels if motion else channels, width, (-1 - left_out,), sides)
-        self.backbone, self.stage, self.width = cut.network, cut.stages, cut.widths[0]
+        features = timm_features(name, 3 * channels if motion else channels, width, (-1 - left_out,), sides)
+        self.backbone, self.stage, self.width = (
+            features.model,
+            features.out_indices,
+            features.feature_info.channels()[0],
+        )
 
     def forward(self, scans: Tensor) -> Tensor:
         if self.training or not self.turned:

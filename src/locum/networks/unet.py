@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from locum.errors import InputError
 from locum.images.patches import SIDE_MULTIPLE
-from locum.networks.backbones import cut_backbone, stage_shrinks
+from locum.networks.backbones import timm_features
 from locum.networks.convolution import Conv3d
 
 PLAIN_LEVELS = 5
@@ -86,12 +86,12 @@ class PretrainedLevels(Levels):
 
     def __init__(self, name: str, channels: int, width: int | None) -> None:
         super().__init__()
-        shrinks = stage_shrinks(name, channels, width)
+        shrinks = timm_features(name, channels, width).feature_info.reduction()
         self.stages = tuple(stage for stage, shrink in enumerate(shrinks) if shrink <= SIDE_MULTIPLE)
         if not self.stages:
             raise InputError(f"timm's '{name}' shrinks a slice {shrinks[0]} times at once. Choose a finer --encoder.")
-        cut = cut_backbone(name, channels, width, self.stages)
-        self.backbone, self.widths, self.finest = cut.network, cut.widths, shrinks[0]
+        features = timm_features(name, channels, width, self.stages)
+        self.backbone, self.widths, self.finest = features.model, features.feature_info.channels(), shrinks[0]
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         return self.backbone.forward_intermediates(
