@@ -81,8 +81,6 @@ def test_every_row_is_used_and_every_arm_learns(study):
     page = (study.folder / "cases.html").read_text()
     assert [page.count(f"{rank}: ") for rank in ("Best", "Median", "Worst")] == [4, 4, 4]
     assert "head0" not in study.report.read_text() + (study.model / "model.json").read_text()
-    choices = json.loads((study.folder / "plan.json").read_text())["choices"]
-    assert [choices[role]["architecture"]["thorough"] for role in ("teacher", "student")] == [True, False]
 
 
 def test_the_figures_are_those_of_the_rows(study):

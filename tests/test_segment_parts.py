@@ -31,7 +31,6 @@ from locum.tasks.segment.architecture import build_segmenter
 from locum.tasks.segment.description import Architecture, Decision
 from locum.tasks.segment.labels import UNKNOWN, Labels
 from locum.tasks.segment.layout import plan_layout
-from locum.tasks.segment.looking import is_drawn_in_air
 from locum.tasks.segment.overlays import overlay
 from locum.tasks.segment.patches import can_mirror
 from locum.tasks.segment.phantoms import head
@@ -180,82 +179,6 @@ def test_the_one_rule_that_can_empty_a_mask_is_chosen_only_for_a_clear_gain():
         return best_decision([np.tile([[dices[rule]] for rule in RULES], (len(CUTS), 1, 1))]).rules
 
     assert (chosen(0.701), chosen(0.72)) == (["large"], ["confident"])
-
-
-def test_only_windows_with_a_finding_are_run_again_in_the_mirror():
-    scans, calls = np.zeros((1, 6, 32, 32), np.float32), []
-    scans[0, 2, 4:8, 4:8] = 1
-
-    def sees_better_on_the_left(windows):
-        calls.append(len(windows))
-        found = windows * np.where(np.arange(32) < 16, 0.8, 0.4) + 0.01
-        return [np.concatenate([1 - found, found], axis=1), True]
-
-    found = probabilities(
-        [sees_better_on_the_left], scans, architecture(volumetric=False, context=0, patch=(1, 32, 32))
-    )
-    assert calls == [6, 1]
-    assert found[0] / 255 == pytest.approx(0.6 * scans[0] + 0.01, abs=0.003)
-
-
-@pytest.mark.parametrize(("mirrors", "expected"), [(True, 0.15), (False, 0.02)])
-def test_a_thorough_look_finds_what_shows_only_in_the_mirror_and_in_the_air(mirrors, expected):
-    scans = np.full((1, 1, 96, 96), -2, np.float32)
-    scans[..., 50:80, 10:30], scans[..., 2:8, 2:8] = 0, -1.9
-
-    def sees_better_on_the_right(windows):
-        found = np.isclose(windows, -1.9) * np.where(np.arange(windows.shape[-1]) < 16, 0.02, 0.28)
-        return [np.concatenate([1 - found, found], axis=1), mirrors]
-
-    plan = architecture(volumetric=False, context=0, patch=(1, 32, 32), skips_air=True, thorough=True)
-    found = probabilities([sees_better_on_the_right], scans, plan)
-    assert found / 255 == pytest.approx(expected * np.isclose(scans, -1.9), abs=0.003)
-
-
-@pytest.mark.parametrize(("labels_air", "sides"), [(False, [(48, 32)]), (True, [(48, 32), (96, 96)])])
-def test_air_is_skipped_unless_it_has_a_label(labels_air, sides):
-    scans, seen = np.full((1, 2, 96, 96), -2, np.float32), []
-    scans[..., 50:80, 10:30] = 0
-
-    def network(windows):
-        seen.append(windows.shape[3:])
-        found = ((windows < -1) == labels_air).astype(np.float32)
-        return [np.concatenate([1 - found, found], axis=1), False]
-
-    plan = architecture(volumetric=False, context=0, patch=(1, 32, 32), skips_air=True)
-    found = probabilities([network], scans, plan)
-    assert np.array_equal(found == 255, (scans < -1) == labels_air)
-    assert seen == sides
-
-
-def test_each_slice_is_cut_to_its_own_body_whatever_its_neighbours_hold():
-    scans, seen = np.full((1, 3, 96, 96), -2, np.float32), []
-    scans[0, 0, 4:24, 4:24] = scans[0, 1, 10:90, 30:70] = scans[0, 2, 70:90, 60:80] = 0
-
-    def minds_the_whole_view(windows):
-        seen.append(windows.shape)
-        found = (windows > -1) * (windows > -1).mean(axis=(2, 3, 4), keepdims=True)
-        return [np.concatenate([1 - found, found], axis=1), False]
-
-    plan = architecture(volumetric=False, context=0, patch=(1, 32, 32), skips_air=True)
-    together = probabilities([minds_the_whole_view], scans, plan)
-    assert seen == [(2, 1, 1, 32, 32), (1, 1, 1, 96, 48)]
-    assert np.array_equal(together > 0, scans > -1)
-    for number in range(3):
-        assert np.array_equal(probabilities([minds_the_whole_view], scans[:, [number]], plan), together[:, [number]])
-
-
-def test_a_faint_object_far_from_bright_ones_is_found_if_masks_have_such():
-    scans = np.full((1, 1, 96, 96), -2, np.float32)
-    scans[..., 10:30, 10:30], scans[..., 80:86, 80:86] = 0, -1.7
-    assert not is_drawn_in_air(scans, [0], scans[0] > -1)
-    assert is_drawn_in_air(scans, [0], scans[0] > -2)
-
-    def network(windows):
-        return [np.concatenate([windows == -2, windows > -2], axis=1).astype(np.float32), False]
-
-    found = probabilities([network], scans, architecture(volumetric=False, context=0, patch=(1, 32, 32)))
-    assert np.array_equal(found == 255, scans > -2)
 
 
 def test_an_organ_that_keeps_to_one_side_is_not_mirrored():

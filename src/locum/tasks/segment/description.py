@@ -20,8 +20,6 @@ class Architecture(BaseModel):
     context: int  # The neighbours that are seen on each side of a slice.
     patch: tuple[int, int, int]  # Without those neighbours.
     enlargement: float = Field(1, ge=1, le=4)  # Of what the network sees, in plane.
-    skips_air: bool = False  # Only if no mask of the study lay out there, as a faint cell among bright ones may.
-    thorough: bool = False  # Sees and mirrors whole windows. A teacher need not be fast, and its errors are passed on.
 
 
 class Decision(BaseModel):

@@ -26,7 +26,6 @@ from locum.tasks.segment.data import LABELLED, PARTIAL, TAUGHT, TEACHER_SCORED, 
 from locum.tasks.segment.description import Architecture, Decision, Description
 from locum.tasks.segment.labels import UNKNOWN
 from locum.tasks.segment.layout import ENLARGEMENTS
-from locum.tasks.segment.looking import is_drawn_in_air
 from locum.tasks.segment.methods import describe_methods
 from locum.tasks.segment.overlays import overlay
 from locum.tasks.segment.patches import Patches, Source, can_mirror
@@ -113,7 +112,6 @@ class SegmentExperiment(Experiment):
             context=CONTEXT if layout.dimensions == "slices" else 0,
             patch=layout.patch,
             enlargement=ENLARGEMENTS[name] if layout.enlarges and pretrained and not self._settings.width else 1,
-            thorough=name == "teacher",
         )
         return _Role(reading, architecture, source)
 
@@ -138,12 +136,6 @@ class SegmentExperiment(Experiment):
         )
         problems.raise_any()
         self._geometry = {case: _Geometry(*unpack_grids(cache.part("grids")[case])) for case in needed}
-        masked = [case for case in needed if case.stratum is not None]
-        for role in (role for role in self._roles.values() if not role.architecture.thorough):
-            channels = self._preparation.channels_of(role.reading.columns)
-            role.architecture.skips_air = not any(
-                is_drawn_in_air(self._scans[case], channels, self._masks[case]) for case in masked
-            )
         unused = [case for case in cases if case not in self._geometry]
         self.left_out += [LeftOut(case.row, "the cases", "no mask, and no arm that needs none") for case in unused]
 

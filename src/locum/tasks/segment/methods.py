@@ -46,8 +46,7 @@ def describe_methods(
         f"Batches had {stages[0].batch} patches of {' × '.join(map(str, data.layout.patch))} voxels, {ON_LESION:.0%} of"
         " them on a lesion, with random rotation, zoom, gamma, contrast, shading, noise and fading of lesions (AdamW at"
         f" {rates} with cosine decay). Unless a label kept to one side in"
-        " the training masks, patches were mirrored too, and predictions averaged with the mirror image's wherever"
-        f" they had found something{' (and everywhere, for a teacher trained here)' * ('teacher' in streams)}."
+        " the training masks, patches were mirrored too, and predictions averaged with the mirror image's."
         " The last weights were kept."
     )
     if settings.folds > 1:

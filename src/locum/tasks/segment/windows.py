@@ -10,11 +10,10 @@ from locum.images.geometry import cut
 from locum.images.patches import whole_side
 from locum.tasks.contract import Network
 from locum.tasks.segment.description import Architecture
-from locum.tasks.segment.looking import look
 
 FLAT_WINDOW = 3  # In patches. A 2D network is convolutional, so it can take more than it was trained on at once.
 STRIDE = 0.5  # Of a window.
-VOXELS_GATHERED = 2**20  # Enough windows that those of one size fill a batch.
+VOXELS_GATHERED = 2**17
 CERTAIN = 255
 
 
@@ -63,10 +62,15 @@ def _in_windows(
     at_once = max(1, VOXELS_GATHERED // math.prod(window))
     for batch in (corners[start : start + at_once] for start in range(0, len(corners), at_once)):
         windows = np.stack([cut(scans, corner - beyond, window + 2 * beyond) for corner in batch])
-        total = look(networks[0], windows, plan)
+        total = _with_flips(networks[0], windows)
         for network in networks[1:]:
-            total += look(network, windows, plan)
+            total += _with_flips(network, windows)
         yield from zip(batch, total, strict=True)
+
+
+def _with_flips(network: Network, windows: np.ndarray) -> np.ndarray:
+    found, was_trained_on_flips = network(windows)
+    return (found + network(windows[..., ::-1].copy())[0][..., ::-1]) / 2 if was_trained_on_flips else found
 
 
 def _starts(side: int, window: int) -> list[int]:
