@@ -27,8 +27,8 @@ from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.lessons import Pupil, pretraining
 from locum.tasks.classify.presets import PRESETS
 from locum.training.hardware import find_device, has_fast_bf16
-from locum.training.loop import Training
-from locum.training.processes import describe, make_fabric
+from locum.training.loop import Trainer
+from locum.training.processes import describe_hardware, make_fabric
 
 DEVICE, CASES, SECONDS = find_device("auto"), 16, 6
 STUDIES = {
@@ -61,7 +61,7 @@ def matrix_rate(dtype: torch.dtype) -> float:
     return 2 * side**3 / seconds_each(steps)[0]
 
 
-def profile(name: str, training: Training, peak: float) -> float:
+def profile(name: str, training: Trainer, peak: float) -> float:
     steps = iter(training)
     with FlopCounterMode(display=False) as counter:
         next(steps)
@@ -123,7 +123,7 @@ def compare_autoencoders() -> None:
     )
     scans = np.random.default_rng(0).standard_normal((schedule.batch, 1, *shape), np.float32)
     lesson = pretraining(Pupil(build_classifier(plan), plan, schedule, augments=False), range(len(scans)), scans)
-    training = Training(lesson, 10**6, 0, make_fabric("auto", "fp32"))
+    training = Trainer(lesson, 10**6, 0, make_fabric("auto", "fp32"))
     ours = profile("The paper's auto-encoder in fp32", training, matrix_rate(torch.float32))
     print(f"That is {len(scans) / ours:.2f} volumes a second.")
     for tuned, name in ((False, "as it comes"), (True, "with fused attention and AdamW")):
@@ -134,7 +134,7 @@ def compare_autoencoders() -> None:
 
 def main(data: Path) -> None:
     peak = matrix_rate(torch.bfloat16 if has_fast_bf16(DEVICE) else torch.float32)
-    print(f"{describe(make_fabric('auto'))} multiplies matrices at {peak / 1e9:,.0f} GFLOP/s.")
+    print(f"{describe_hardware(make_fabric('auto'))} multiplies matrices at {peak / 1e9:,.0f} GFLOP/s.")
     with TemporaryDirectory() as folder:
         for task, (place, given) in STUDIES.items():
             profile_task(task, data / place / "cases.csv", given, Path(folder), peak)

@@ -16,7 +16,7 @@ from locum.networks.vit import VisionTransformer
 from locum.study import outputs, stages
 from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.lessons import Restorer
-from locum.training.loop import Lesson, Training, Update
+from locum.training.loop import OptimizerSpec, Trainer, TrainSpec
 from locum.training.processes import make_fabric
 
 
@@ -32,32 +32,32 @@ def mae_step(fabric, share):
         network="vit", encoder=None, width=16, depth=1, channels=1, shape=shape, kind="volume", classes=1
     )
     network = Restorer(Classifier(VisionTransformer(1, shape, 16, 1), 1), plan)
-    update = Update(network, lambda network, batch, done: network(**batch)[0], 1e-3, 0.05, anneal=False)
-    lesson = Lesson(lambda random: {name: each[share] for name, each in batch.items()}, dict, [update], network)
-    list(Training(lesson, 1, 0, fabric))
+    update = OptimizerSpec(network, lambda network, batch, done: network(**batch)[0], 1e-3, 0.05, anneal=False)
+    lesson = TrainSpec(lambda random: {name: each[share] for name, each in batch.items()}, dict, [update], network)
+    list(Trainer(lesson, 1, 0, fabric))
     return {f"{name} gradient": each.grad for name, each in network.named_parameters()} | network.state_dict()
 
 
 def doom_the_second_process():
-    take = Training._take
+    take = Trainer._take
 
     def counted(self, step, batch):
         if step == 3 and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
         return take(self, step, batch)
 
-    Training._take = counted
+    Trainer._take = counted
 
 
 def list_each_score(log):
-    write_sealed = outputs.write_sealed
+    write_checksummed = outputs.write_checksummed
 
     def listed(path, content):
         with log.open("a") as file:
             print(path, os.environ["RANK"], file=file)
-        write_sealed(path, content)
+        write_checksummed(path, content)
 
-    outputs.write_sealed, outputs.CASES_A_FILE = listed, 1
+    outputs.write_checksummed, outputs.CASES_PER_FILE = listed, 1
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score
 from torch import nn
 
-from locum.evidence.detection import match, number_lesions, voxel_average_precision
+from locum.evidence.detection import match_lesions, number_lesions, voxel_average_precision
 from locum.images.body import blank_slices, inner_body
 from locum.images.scan import Scan
 from locum.networks.arrays import as_function
@@ -21,7 +21,7 @@ from locum.tasks.anomaly.lesions import list_lesions
 from locum.tasks.anomaly.postprocessing import score_of
 from locum.tasks.anomaly.sampling import dropout_factors, synthesise
 from locum.tasks.anomaly.trials import THRESHOLDS, Trials, choose_threshold
-from locum.training.loop import Lesson, Training, Update
+from locum.training.loop import OptimizerSpec, Trainer, TrainSpec
 from locum.training.losses import adversarial_loss, laplace_scale_loss
 from locum.training.processes import make_fabric
 
@@ -65,7 +65,7 @@ def specks(*scores):
 )
 def test_the_hit_rule(predicted, found, false):
     lesions = number_lesions(boxes(np.s_[0, :5, :4], np.s_[0, 30:, 30:]))
-    matched = match(boxes(*predicted), lesions, np.array([20, 100]))
+    matched = match_lesions(boxes(*predicted), lesions, np.array([20, 100]))
     assert (matched.found.tolist(), matched.is_false.sum()) == (found, false)
 
 
@@ -82,7 +82,7 @@ def test_every_threshold_and_the_average_precision_agree_with_a_direct_count(see
     found, row = trials(score, reference), random.integers(len(THRESHOLDS))
     predicted = score > THRESHOLDS[row]
     assert found.dice[row] == pytest.approx(2 * (predicted & reference).sum() / (predicted.sum() + reference.sum()))
-    assert found.false[row, 0] == match(predicted, reference.astype(int), np.array([450])).is_false.sum()
+    assert found.false[row, 0] == match_lesions(predicted, reference.astype(int), np.array([450])).is_false.sum()
     assert found.average_precision == pytest.approx(average_precision_score(reference.ravel(), score.ravel()))
 
 
@@ -178,9 +178,9 @@ def test_injection_puts_the_training_mean_in_place_of_the_innermost_features():
 def test_the_weights_with_the_least_validation_error_are_kept():
     network = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(network.weight)
-    rising = Update(network, lambda each, batch, done: -each(torch.ones(1)).sum(), 0.1, 0, anneal=False)
-    lesson = Lesson(lambda random: {}, dict, [rising], network, lambda device: abs(network.weight.item() - 0.6))
-    assert min(Training(lesson, 20, 0, make_fabric("cpu", "fp32"))) == pytest.approx(-1.9, abs=1e-4)
+    rising = OptimizerSpec(network, lambda each, batch, done: -each(torch.ones(1)).sum(), 0.1, 0, anneal=False)
+    lesson = TrainSpec(lambda random: {}, dict, [rising], network, lambda device: abs(network.weight.item() - 0.6))
+    assert min(Trainer(lesson, 20, 0, make_fabric("cpu", "fp32"))) == pytest.approx(-1.9, abs=1e-4)
     assert network.weight.item() == pytest.approx(0.6, abs=1e-4)
 
 

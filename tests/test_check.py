@@ -13,7 +13,7 @@ import locum
 from locum.cohort.copies import same_images
 from locum.cohort.table import read_table
 from locum.errors import Problems
-from locum.evidence.shortcuts import guess_labels
+from locum.evidence.shortcuts import shortcut_aucs
 from locum.images.scan import Scan
 from locum.images.signature import signature
 from locum.progress import Progress
@@ -50,7 +50,7 @@ def test_a_site_that_gives_the_label_away_is_in_the_report(phantoms, tmp_path):
 
 def test_facts_that_say_nothing_are_seldom_called_a_shortcut():
     random, labels = np.random.default_rng(0), np.arange(60) % 2
-    lows = [guess_labels({"a": random.normal(size=(60, 3))}, labels, np.arange(60))["a"]["low"] for _ in range(40)]
+    lows = [shortcut_aucs({"a": random.normal(size=(60, 3))}, labels, np.arange(60))["a"]["low"] for _ in range(40)]
     assert np.mean(np.array(lows) > 0.5) <= 0.1
 
 

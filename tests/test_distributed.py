@@ -14,7 +14,7 @@ from in_two_processes import mae_step
 from safetensors.torch import load_file
 from survival import STUDIES, tiny_study
 
-from locum.training.processes import is_first, launched, make_fabric
+from locum.training.processes import count_processes, is_rank_zero, make_fabric
 
 
 def launch(folder, mode):
@@ -79,4 +79,4 @@ def test_every_task_trains_and_each_case_is_scored_once(job):
 )
 def test_only_processes_that_were_really_started_are_waited_for(monkeypatch, environment, expected):
     monkeypatch.setattr(os, "environ", environment)
-    assert (launched(), is_first()) == expected
+    assert (count_processes(), is_rank_zero()) == expected

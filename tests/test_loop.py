@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from locum.training.hardware import placed
-from locum.training.loop import Lesson, Training, Update
+from locum.training.hardware import to_device
+from locum.training.loop import OptimizerSpec, Trainer, TrainSpec
 from locum.training.processes import make_fabric
 
 
@@ -28,8 +28,8 @@ def regression(room, drawn=None):
 
     torch.manual_seed(0)
     network = nn.Linear(3, 1)
-    return Training(
-        Lesson(draw, dict, [Update(network, loss, 0.1, 0, False)], network), 5, 7, make_fabric("cpu", "fp32")
+    return Trainer(
+        TrainSpec(draw, dict, [OptimizerSpec(network, loss, 0.1, 0, False)], network), 5, 7, make_fabric("cpu", "fp32")
     )
 
 
@@ -56,5 +56,5 @@ def test_a_narrow_strided_shortcut_has_the_right_gradient(layer, sides):
     network, scans = layer(4, 8, 1, stride=2), torch.randn(16, 4, *sides)
     exact = deepcopy(network).double()
     exact(scans.double()).square().sum().backward()
-    placed(placed(network, torch.device("cpu")), torch.device("cpu"))(scans).square().sum().backward()
+    to_device(to_device(network, torch.device("cpu")), torch.device("cpu"))(scans).square().sum().backward()
     torch.testing.assert_close(network.weight.grad.double(), exact.weight.grad, rtol=1e-3, atol=1e-2)

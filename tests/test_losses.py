@@ -8,7 +8,7 @@ from torch import tensor
 
 from locum.cohort.patients import Case
 from locum.tasks.classify.lessons import UNKNOWN, DistillationLoss, smoothed_targets
-from locum.training.loop import Update
+from locum.training.loop import OptimizerSpec
 from locum.training.losses import distillation_weight, feature_distance, masked_error, probability_distance
 
 LOGITS = tensor([[0.25, 0.75], [0.5, 0.5]]).log()
@@ -63,6 +63,6 @@ def test_only_hidden_patches_count_in_the_reconstruction_error():
 
 
 def test_learning_rate_warms_up_and_decays_or_stays():
-    annealed, constant = (Update(None, None, 1.0, 0, anneal) for anneal in (True, False))
+    annealed, constant = (OptimizerSpec(None, None, 1.0, 0, anneal) for anneal in (True, False))
     assert [annealed.rate_at(step, 100) for step in (0, 4, 50)] == pytest.approx([0.1, 0.5, 0.5])
     assert constant.rate_at(99, 100) == 1

@@ -14,7 +14,7 @@ from survival import tiny_study
 
 import locum
 from locum.networks.slices import SliceEncoder
-from locum.networks.unet import PretrainedLevels, UNet
+from locum.networks.unet import TimmEncoder, UNet
 from locum.progress import Progress
 from locum.study.run import open_study
 from locum.study.stages import read_stage
@@ -79,7 +79,7 @@ def test_folds_that_cannot_be_are_refused(sited, tmp_path, change, settings, cau
 )
 def test_timms_families_serve_as_encoders(name):
     scans = torch.randn(2, 1, 3, 32, 48)
-    assert UNet(PretrainedLevels(name, 3, None), 2, volumetric=False, light=True)(scans)[0].shape == (2, 2, 1, 32, 48)
+    assert UNet(TimmEncoder(name, 3, None), 2, volumetric=False, light=True)(scans)[0].shape == (2, 2, 1, 32, 48)
     encoder = SliceEncoder(name, 1, (32, 48), None, motion=False, turned=False)
     assert encoder.pool(encoder(scans)).shape == (2, encoder.width)
 

@@ -15,7 +15,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import locum
-from locum.images.geometry import resample, whole
+from locum.images.geometry import full_region, resample
 from locum.images.intensity import normalise
 from locum.images.scan import Scan
 from locum.tasks.classify.preparation import Crop, Input, Preparation, parse_point
@@ -48,14 +48,14 @@ def test_a_volume_prepares_the_same_however_it_is_stored(order, flips):
 def test_resampling_samples_the_right_places_in_world_space():
     world_x = apply_affine(OBLIQUE, np.moveaxis(np.indices(TEXTURE.shape), 0, -1))[..., 0]
     scan = Scan("volume", world_x, OBLIQUE)
-    grid = whole(scan).with_box((30, 30, 20)).grid((4, 8, 8))
+    grid = full_region(scan).with_box((30, 30, 20)).grid((4, 8, 8))
     expected = apply_affine(grid, np.moveaxis(np.indices((4, 8, 8)), 0, -1))[..., 0]
     assert resample(scan, grid, (4, 8, 8))[0] == pytest.approx(expected, abs=1e-3)
     assert np.linalg.norm(grid[:3, :3], axis=0) == pytest.approx([5, 3.75, 3.75])
 
 
 def test_slices_follow_the_plane_of_acquisition():
-    sagittal = whole(Scan("volume", TEXTURE, np.diag([5.0, 1, 1, 1])))
+    sagittal = full_region(Scan("volume", TEXTURE, np.diag([5.0, 1, 1, 1])))
     assert np.abs(sagittal.directions[:, 0]).tolist() == [1, 0, 0]
 
 
@@ -104,7 +104,7 @@ def test_clahe_brings_out_faint_detail_in_three_dimensions():
 @pytest.mark.parametrize("frames", [2, 4, 30])
 def test_clips_of_any_length_keep_their_order_and_whole_frames(frames):
     clip = Scan("clip", np.arange(frames)[:, None, None] * np.ones((1, 20, 20)))
-    picked = resample(clip, whole(clip).grid((4, 16, 16)), (4, 16, 16))[0, :, 8, 8]
+    picked = resample(clip, full_region(clip).grid((4, 16, 16)), (4, 16, 16))[0, :, 8, 8]
     assert picked.tolist() == {2: [0, 0, 1, 1], 4: [0, 1, 2, 3], 30: [3, 11, 18, 26]}[frames]
 
 

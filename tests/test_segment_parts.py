@@ -40,7 +40,7 @@ from locum.tasks.segment.settings import SegmentSettings
 from locum.tasks.segment.windows import as_parts, probabilities
 from locum.training.augmentation import fade_lesions, move_patches
 from locum.training.hardware import has_fast_bf16
-from locum.training.losses import dice_and_entropy, layer_transfer
+from locum.training.losses import dice_ce_loss, layer_distillation_loss
 
 SPACING = (3.0, 1.0, 0.5)
 REGIONS = arrays(bool, (4, 5, 6)).filter(np.any)
@@ -88,13 +88,13 @@ def test_overlap_metrics_by_hand_and_empty_masks_count():
 
 def test_losses_by_hand():
     logits = torch.tensor([[0.2, 0.6, 0.5], [0.8, 0.4, 0.5]]).log()[None].requires_grad_()
-    loss = dice_and_entropy(logits, torch.tensor([[1, 0, UNKNOWN]]), UNKNOWN)
+    loss = dice_ce_loss(logits, torch.tensor([[1, 0, UNKNOWN]]), UNKNOWN)
     assert loss.item() == pytest.approx(-(math.log(0.8) + math.log(0.6)) / 2 + 1 - (2 * 0.8 + 1) / (1.2 + 1 + 1))
     loss.backward()
     assert (logits.grad[..., 2] == 0).all()
     student = [torch.tensor([[[0.2], [0.8]]]).log(), torch.tensor([1.0, 3.0])]
     teacher = [torch.tensor([[[0.5], [0.5]]]).log(), torch.tensor([1.0, 1.0])]
-    assert layer_transfer(student, teacher).item() == pytest.approx(-(math.log(0.2) + math.log(0.8)) / 2 + 2)
+    assert layer_distillation_loss(student, teacher).item() == pytest.approx(-(math.log(0.2) + math.log(0.8)) / 2 + 2)
 
 
 def test_the_papers_variants_match_its_layers():

@@ -78,7 +78,7 @@ def test_a_seeded_arm_repeats_exactly_whatever_else_is_trained(taught, tmp_path)
 
 
 def test_baseline_student_and_control_differ_only_in_their_loss(taught, tmp_path, monkeypatch):
-    seen, real = [], study.Training
+    seen, real = [], study.Trainer
 
     def spy(lesson, steps, seed, fabric):
         start, batches = lesson.result.head.weight.detach().clone(), []
@@ -88,7 +88,7 @@ def test_baseline_student_and_control_differ_only_in_their_loss(taught, tmp_path
         return training
 
     jitter = lessons.jitter
-    monkeypatch.setattr(study, "Training", spy)
+    monkeypatch.setattr(study, "Trainer", spy)
     locum.train("classify", **taught | {"folds": 1}, out=tmp_path / "run")
     _, _, baseline, student, control = seen
     for other in (baseline, control):

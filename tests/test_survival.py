@@ -17,7 +17,7 @@ from locum.model.saved import Model
 from locum.progress import Progress
 from locum.tasks.classify.experiment import ClassifyExperiment
 from locum.tasks.classify.preparation import Preparation
-from locum.training.loop import Training
+from locum.training.loop import Trainer
 
 
 class Heard(Progress):
@@ -164,7 +164,7 @@ def test_free_space_is_checked_first(train, monkeypatch):
 
 def test_running_out_of_memory_or_into_nan_names_the_remedy(stopped, train, unbroken, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Training, "_take", lambda *given: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(Trainer, "_take", lambda *given: torch.empty(2**60, dtype=torch.uint8))
         with pytest.raises(locum.InputError, match="Stage 'supervised', fold 1: Memory ran out"):
             train()
     with monkeypatch.context() as patch:

@@ -6,16 +6,16 @@ from torch import nn
 from locum.cohort.cache import SCANS
 from locum.cohort.patients import Case
 from locum.cohort.scans import read_scans, survey_rows
-from locum.cohort.table import number_in, read_table, with_cells
-from locum.errors import located
-from locum.evidence.classification import ratio, weighted_mean
-from locum.images.geometry import resample, whole
+from locum.cohort.table import parse_number, read_table, rows_with_cells
+from locum.errors import error_location
+from locum.evidence.classification import safe_divide, weighted_mean
+from locum.images.geometry import full_region, resample
 from locum.images.intensity import normalise, with_channels
 from locum.images.signature import signatures
 from locum.tasks.arms import Arm, Stage
-from locum.tasks.contract import Columns, Experiment, Free, Prediction, Predictor, Scorer, Task
+from locum.tasks.contract import Columns, DynamicAxis, Experiment, Prediction, Predictor, Scorer, Task
 from locum.tasks.settings import StudySettings, option
-from locum.training.loop import Lesson, Update
+from locum.training.loop import OptimizerSpec, TrainSpec
 
 GRID = (8, 32, 32)
 
@@ -26,12 +26,14 @@ class Settings(StudySettings):
 
 def prepared(row, column):
     scan = read_scans(row, [column])[column]
-    return normalise(with_channels(resample(scan, whole(scan).grid(GRID), GRID), 1), clahe=False).astype(np.float32)
+    return normalise(with_channels(resample(scan, full_region(scan).grid(GRID), GRID), 1), clahe=False).astype(
+        np.float32
+    )
 
 
 def answer(row, label):
-    with located(row.place(label)):
-        return number_in(row[label])
+    with error_location(row.place(label)):
+        return parse_number(row[label])
 
 
 def case_of(row, column, label):
@@ -62,7 +64,7 @@ class Scores(Scorer):
     def metrics(self, results, weights):
         truth = results["truth"]
         variance = weighted_mean(truth**2, weights) - weighted_mean(truth, weights) ** 2
-        return {"r2": 1 - ratio(weighted_mean(self.errors(results) ** 2, weights), variance)}
+        return {"r2": 1 - safe_divide(weighted_mean(self.errors(results) ** 2, weights), variance)}
 
     def errors(self, results):
         return np.abs(results["predicted"] - results["truth"])
@@ -75,7 +77,7 @@ class Study(Experiment):
         self.column, self.label = settings.inputs[0], settings.label
         table = read_table(settings.table, problems)
         problems.add(*table.missing([self.column, self.label, *settings.subgroups]))
-        rows, self.left_out = with_cells(table.rows, [self.column, self.label], "the cases")
+        rows, self.left_out = rows_with_cells(table.rows, [self.column, self.label], "the cases")
         cases = survey_rows("Reading", rows, lambda row: case_of(row, self.column, self.label), problems, progress)
         problems.raise_any()
         self.cohorts, self.notes, self.also_reads = {"all": list(cases.values())}, [], Columns(cells=[self.label])
@@ -101,7 +103,7 @@ class Study(Experiment):
             return ((network(batch["scans"])[0] - batch["answers"]).square() / model.scale.running_var).mean()
 
         model = Regressor()
-        return Lesson(draw, dict, [Update(model, loss, 3e-3, weight_decay=0.05, anneal=True)], model)
+        return TrainSpec(draw, dict, [OptimizerSpec(model, loss, 3e-3, weight_decay=0.05, anneal=True)], model)
 
     def outputs(self, arm, network, cases):
         return [[network(self.cache[case][None])[0].item(), answer(case.row, self.label)] for case in cases]
@@ -114,7 +116,7 @@ class Study(Experiment):
 
 
 class Predicts(Predictor):
-    title, writes, scorer, input_shapes = "Regression", ("predicted",), Scores(), ((Free(), 1, *GRID),)
+    title, writes, scorer, input_shapes = "Regression", ("predicted",), Scores(), ((DynamicAxis(), 1, *GRID),)
 
     def __init__(self, description):
         self.reads, self.answers, self.decision = [description["column"]], description["label"], {}

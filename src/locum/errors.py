@@ -34,7 +34,7 @@ class Problems:
         self.found.extend(problems)
 
     @contextmanager
-    def gathering(self) -> Iterator[None]:
+    def collecting(self) -> Iterator[None]:
         try:
             yield
         except StorageError:
@@ -48,7 +48,7 @@ class Problems:
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def error_location(place: str) -> Iterator[None]:
     """Puts `place` before each problem raised inside."""
     try:
         yield
@@ -56,7 +56,7 @@ def located(place: str) -> Iterator[None]:
         raise type(error)(*(f"{place}: {problem}" for problem in error.problems)) from error
 
 
-def listed(names: Iterable[str], most: int = 20) -> str:
+def quoted_list(names: Iterable[str], most: int = 20) -> str:
     quoted = [f"'{name}'" for name in names]
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
 
@@ -65,4 +65,4 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known name or, with none near, all of them."""
     choices = list(known)
     nearest = get_close_matches(name, choices, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from {listed(choices, 50)}."
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from {quoted_list(choices, 50)}."

@@ -11,16 +11,16 @@ from filelock import FileLock, Timeout
 from locum.errors import StorageError
 from locum.progress import Progress
 
-SEAL_BYTES = sha256().digest_size
+CHECKSUM_BYTES = sha256().digest_size
 
 
-def partial_of(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     """The name is fixed, so the next attempt replaces what a killed one left. It keeps the ending, for the format."""
     return path.with_name(f".partial-{path.name}")
 
 
 @contextmanager
-def writing_to(path: Path) -> Iterator[None]:
+def handle_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -31,10 +31,10 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Gives a file to write, which then takes the place of `path`."""
-    partial = partial_of(path)
-    with writing_to(path):
+    partial = partial_path(path)
+    with handle_write_errors(path):
         try:
             yield partial
             with partial.open("r+b") as file:
@@ -45,35 +45,35 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, *parts: bytes) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         file.writelines(parts)
 
 
-def write_sealed(path: Path, content: bytes) -> None:
+def write_checksummed(path: Path, content: bytes) -> None:
     """After its checksum."""
     write_bytes(path, sha256(content).digest(), content)
 
 
-def read_sealed(path: Path) -> bytes | None:
+def read_checksummed(path: Path) -> bytes | None:
     """None if the file is missing or damaged."""
     try:
         with path.open("rb") as file:
-            seal, content = file.read(SEAL_BYTES), file.read()
+            seal, content = file.read(CHECKSUM_BYTES), file.read()
     except FileNotFoundError:
         return None
     return content if sha256(content).digest() == seal else None
 
 
-def seal_of(path: Path) -> str:
+def stored_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return file.read(SEAL_BYTES).hex()
+        return file.read(CHECKSUM_BYTES).hex()
 
 
 @contextmanager
-def locked(path: Path, progress: Progress | None = None) -> Iterator[None]:
+def file_lock(path: Path, progress: Progress | None = None) -> Iterator[None]:
     """Waits for its turn. The system frees the lock when a process ends, however it ends."""
     lock = FileLock(path)
-    with writing_to(path):
+    with handle_write_errors(path):
         try:
             lock.acquire(blocking=False)
         except Timeout:

@@ -26,7 +26,7 @@ def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextmanager
-def stopping_at_once() -> Iterator[None]:
+def stop_on_signal() -> Iterator[None]:
     def stop(number: int) -> None:
         raise Stopped(number)
 
@@ -35,7 +35,7 @@ def stopping_at_once() -> Iterator[None]:
 
 
 @contextmanager
-def stopping_later() -> Iterator[list[int]]:
+def defer_signals() -> Iterator[list[int]]:
     """Gives the signals that have come, for the caller to act on. A second Ctrl-C does not wait."""
     received: list[int] = []
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from locum import __version__
-from locum.cli.console import print_run, print_sections, showing_progress
+from locum.cli.console import print_run, print_sections, show_progress
 from locum.errors import InputError
 from locum.report.summary import summary
 
@@ -38,7 +38,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. Default: locum-demo.")] = None,
 ) -> None:
     """Run a whole study on synthetic phantoms, with no network."""
-    with showing_progress() as progress:
+    with show_progress() as progress:
         from locum.study.demo import run_demo
 
         run, new_cases = run_demo(task, out, progress)
@@ -63,7 +63,7 @@ def scan(
     sequences = dict(each.split("=", 1) for each in sequence or [] if "=" in each)
     if len(sequences) != len(sequence or []):
         raise InputError("Give --sequence COLUMN=TEXT once for each column, as in --sequence 't2=t2*sag'.")
-    with showing_progress() as progress:
+    with show_progress() as progress:
         from locum.cohort.drafting import Filter, draft_table
 
         draft = draft_table(
@@ -87,7 +87,7 @@ def check(
     mask: Annotated[str, typer.Option(metavar="COLUMNS", help="Columns of masks, if not named mask or roi.")] = "",
 ) -> None:
     """Read every scan in a table, and report what is there and every problem."""
-    with showing_progress() as progress:
+    with show_progress() as progress:
         from locum.study.checking import check_table
         from locum.tasks.settings import split_commas
 
@@ -115,7 +115,7 @@ def predict(
     scans = dict(each.split("=", 1) for each in image or [] if "=" in each)
     if bool(table) == bool(image) or len(scans) != len(image or []):
         raise InputError("Give either a table, or --image COLUMN=FILE once for each column that the model reads.")
-    with showing_progress() as progress:
+    with show_progress() as progress:
         from locum.model.saved import load_model
 
         results = load_model(model, device, precision).predict(
@@ -138,7 +138,7 @@ def register(
     files = {name: path for name, path in (("fixed", fixed), ("moving", moving), ("points", points)) if path}
     if (pairs and files) or not (pairs or moving):
         raise InputError("Give either FIXED and MOVING, with any --points, or --pairs TABLE.")
-    with showing_progress() as progress:
+    with show_progress() as progress:
         from locum.model.manifest import SHIPPED_RETINA
         from locum.model.saved import load_matcher
 
@@ -170,7 +170,7 @@ def evaluate(
     precision: Precision = "auto",
 ) -> None:
     """Score a saved model on an outside table."""
-    with showing_progress() as progress:
+    with show_progress() as progress:
         from locum.study import evaluation
 
         findings = evaluation.evaluate(
@@ -190,7 +190,7 @@ def evaluate(
 @app.command()
 def export(model: ModelFolder, out: Out) -> None:
     """Write a model as ONNX, to predict on a computer without PyTorch."""
-    with showing_progress() as progress:
+    with show_progress() as progress:
         from locum.model import exporting
 
         exporting.export(model, out, progress=progress)

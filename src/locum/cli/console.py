@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import rich.console
 import rich.progress
 
-from locum.interruption import Stopped, stopping_at_once
+from locum.interruption import Stopped, stop_on_signal
 from locum.progress import Lines, Progress
 from locum.report.summary import summary
 
@@ -34,10 +34,10 @@ class Bar(Lines):
 
 
 @contextmanager
-def showing_progress() -> Iterator[Progress]:
+def show_progress() -> Iterator[Progress]:
     """Ctrl-C or SIGTERM meanwhile ends the command with a line and the signal's exit status."""
     try:
-        with stopping_at_once(), _progress() as progress:
+        with stop_on_signal(), _progress() as progress:
             yield progress
     except Stopped as stopped:
         can_resume = sys.argv[1] in ("train", "predict", "register")

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 from pydantic.fields import FieldInfo
 
-from locum.cli.console import print_run, showing_progress
+from locum.cli.console import print_run, show_progress
 from locum.tasks import find_task, task_modules
 from locum.tasks.settings import flag
 
@@ -28,7 +28,7 @@ def _command(task: str) -> Callable[..., None]:
     def command(config: Path | None, **given: Any) -> None:
         started = monotonic()
         settings = settings_class.gather(given, config)
-        with showing_progress() as progress:
+        with show_progress() as progress:
             from locum.study.run import run_study
 
             run = run_study(task, settings, progress, started)

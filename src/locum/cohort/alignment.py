@@ -7,7 +7,7 @@ import numpy as np
 
 from locum.cohort.scans import read_scans
 from locum.cohort.table import Row
-from locum.errors import InputError, Problems, located
+from locum.errors import InputError, Problems, error_location
 from locum.images.geometry import overlap
 from locum.images.masks import read_mask
 from locum.images.registration import moved, rigid_correction
@@ -36,10 +36,10 @@ def read_aligned(
     scans = read_scans(row, present)
     lead, problems, masks = scans[present[0]], Problems(), {}
     for column, scan in scans.items():
-        with problems.gathering(), located(row.place(column)):
+        with problems.collecting(), error_location(row.place(column)):
             _require_alignable(scan, lead, present[0])
     for column in (each for each in (mask_column, roi_column) if each and row[each]):
-        with problems.gathering(), located(row.place(column)):
+        with problems.collecting(), error_location(row.place(column)):
             masks[column] = read_mask(row.path(column), lead)
     problems.raise_any()
 
@@ -48,7 +48,7 @@ def read_aligned(
         for name, mask in masks.items()
     }
     for column in present[1:] if register else []:
-        with located(row.place(column)):
+        with error_location(row.place(column)):
             correction = rigid_correction(scans[column], lead)
         scans[column] = moved(scans[column], correction)
         masks |= {name: moved(mask, correction) for name, mask in masks.items() if drawn_on[name] == column}

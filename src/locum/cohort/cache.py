@@ -17,7 +17,7 @@ import numpy as np
 
 from locum.cohort.patients import Case
 from locum.errors import Problems, StorageError
-from locum.files import locked, writing_to
+from locum.files import file_lock, handle_write_errors
 from locum.progress import Progress
 
 SCANS = "scans"
@@ -51,7 +51,7 @@ class Cache:
         problems, wanted = Problems(), {case: self._entry(case, recipe(case)) for case in cases}
 
         def store(case: Case) -> None:
-            with problems.gathering():
+            with problems.collecting():
                 self.store(case, recipe(case), prepare)
 
         missing = [case for case, entry in wanted.items() if not (entry / CHECKSUMS).exists()]
@@ -70,12 +70,12 @@ class Cache:
     def store(self, case: Case, recipe: Any, prepare: Prepare) -> None:
         entry = self._entry(case, recipe)
         if not _is_whole(entry):
-            with writing_to(self.folder):
+            with handle_write_errors(self.folder):
                 with suppress(FileExistsError):  # A folder that was there may have a .gitignore of the user's.
                     self.folder.mkdir(PRIVATE, parents=True)
                     (self.folder / ".gitignore").write_text("*\n")
                 entry.parent.mkdir(PRIVATE, exist_ok=True)
-            with locked(entry.parent / ".lock"):
+            with file_lock(entry.parent / ".lock"):
                 if not _is_whole(entry):
                     _write(entry, prepare(case))
         self.entries[case] = entry
@@ -104,7 +104,7 @@ def require_space(folder: Path, needed: float, what: str, option: str) -> None:
 
 
 def _write(entry: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    with writing_to(entry):
+    with handle_write_errors(entry):
         entry.mkdir(exist_ok=True)
         for name, array in arrays.items():
             np.save(entry / f"{name}.npy", array)

@@ -9,10 +9,10 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from locum.cohort.output import create, write_csv
-from locum.cohort.table import folded
+from locum.cohort.output import create_folder, write_csv
+from locum.cohort.table import normalised_name
 from locum.errors import InputError
-from locum.images.choices import distinguishing, written
+from locum.images.choices import distinguishing_keys, format_choice
 from locum.images.dicom.frames import Frame, files_under, frames_of
 from locum.images.dicom.stacks import Stack, find_stacks
 from locum.progress import Progress
@@ -78,7 +78,7 @@ def draft_table(folder: Path, out: Path, wanted: Filter, progress: Progress) -> 
         case = f"study_{number}" if not patient else patient if counts[patient] == 1 else f"{patient}_{visits[patient]}"
         rows.append({"case": case} | _row(scans, wanted.sequences))
     columns = Counter(name for row in rows for name in row if name not in FIXED_COLUMNS)
-    create(out.parent)
+    create_folder(out.parent)
     write_csv(out, rows, [*FIXED_COLUMNS, *(name for name, _ in columns.most_common())])
     return Draft(rows, columns, left_out, damaged)
 
@@ -110,8 +110,10 @@ def _cells(stacks: Sequence[Stack], beside: Path) -> list[str]:
     cells = []
     for stack in stacks:
         home = homes[_unit(stack)]
-        choice = distinguishing(stack.keys, [each.keys for each in within[home]])
-        cells.append(f"./{Path(os.path.relpath(home, beside)).as_posix()}".replace("./../", "../", 1) + written(choice))
+        choice = distinguishing_keys(stack.keys, [each.keys for each in within[home]])
+        cells.append(
+            f"./{Path(os.path.relpath(home, beside)).as_posix()}".replace("./../", "../", 1) + format_choice(choice)
+        )
     return cells
 
 
@@ -137,9 +139,11 @@ def _row(scans: Sequence[tuple[Stack, str]], sequences: Mapping[str, str]) -> di
         name = next((column for column, pattern in sequences.items() if _matches(description, [pattern])), description)
         siblings = [other.keys for other, _ in scans if other.keys["uid"] == stack.keys["uid"]]
         parts = [
-            f"{key} {value}" for key, value in distinguishing(stack.keys, siblings).items() if key in WITHIN_SERIES
+            f"{key} {value}" for key, value in distinguishing_keys(stack.keys, siblings).items() if key in WITHIN_SERIES
         ]
-        name = re.sub(r"\W+", "_", folded(" ".join([name or stack.frames[0].tags["Modality"], *parts]))).strip("_")
+        name = re.sub(r"\W+", "_", normalised_name(" ".join([name or stack.frames[0].tags["Modality"], *parts]))).strip(
+            "_"
+        )
         names.append(f"{name}_scan" if name in (*FIXED_COLUMNS, "") else name)
     # A sequence that was repeated fills no plain column: which to use is the user's choice.
     for index, (name, (_, cell)) in enumerate(zip(names, scans, strict=True)):
@@ -148,7 +152,9 @@ def _row(scans: Sequence[tuple[Stack, str]], sequences: Mapping[str, str]) -> di
 
 
 def _matches(text: str, patterns: Sequence[str]) -> bool:
-    return not patterns or any(fnmatchcase(folded(text), f"*{folded(each).replace('[', '[[]')}*") for each in patterns)
+    return not patterns or any(
+        fnmatchcase(normalised_name(text), f"*{normalised_name(each).replace('[', '[[]')}*") for each in patterns
+    )
 
 
 def _age(tags: Mapping[str, str]) -> int | None:

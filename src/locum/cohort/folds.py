@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from locum.cohort.patients import Case, Patients
-from locum.cohort.table import folded_value
+from locum.cohort.table import normalised_value
 from locum.errors import Problems
 
 
@@ -49,18 +49,18 @@ def folds_by(
     problems.add(
         *(f"{case.row.place(column)}: the cell is empty. Fill it in." for case in tested if not case.row[column])
     )
-    written = {folded_value(case.row[column]): case.row[column] for case in tested if case.row[column]}
+    written = {normalised_value(case.row[column]): case.row[column] for case in tested if case.row[column]}
     values = sorted(written, key=lambda value: re.sub(r"\d+", lambda digits: digits[0].zfill(20), value))
     if len(values) < 2:
         problems.add(f"{tested[0].row.table}: --split-by needs two values in column '{column}'. Choose another column.")
     first: dict[int, Case] = {}
-    for case in (case for case in everyone if folded_value(case.row[column]) in written):
+    for case in (case for case in everyone if normalised_value(case.row[column]) in written):
         other = first.setdefault(patients.of[case], case).row
-        if folded_value(other[column]) != folded_value(case.row[column]):
+        if normalised_value(other[column]) != normalised_value(case.row[column]):
             problems.add(
                 f"{case.row.place(column)}: this is '{case.row[column]}', but the same patient or image is"
                 f" '{other[column]}' in {other.place()}. Give both one value, so that they share a fold."
             )
     problems.raise_any()
-    placed = {patient: values.index(folded_value(case.row[column])) for patient, case in first.items()}
+    placed = {patient: values.index(normalised_value(case.row[column])) for patient, case in first.items()}
     return [written[value] for value in values], placed

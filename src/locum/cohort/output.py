@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from locum.errors import InputError
-from locum.files import replacing, write_bytes
+from locum.files import atomic_write, write_bytes
 
 
 def require_unused(folder: Path) -> None:
@@ -18,7 +18,7 @@ def require_unused(folder: Path) -> None:
         raise InputError(f"{folder} is in use, and Locum overwrites nothing. Choose another --out, or remove it.")
 
 
-def create(folder: Path) -> None:
+def create_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -34,7 +34,7 @@ def file_stem(case: str) -> str:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
-    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+    with atomic_write(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(map(_inert, columns))
         writer.writerows([_inert(row.get(column, "")) for column in columns] for row in rows)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from locum.cohort.copies import same_images
-from locum.cohort.table import Row, folded_value
+from locum.cohort.table import Row, normalised_value
 from locum.images.signature import Signature
 
 
@@ -29,7 +29,7 @@ class Patients:
 
 def patient_weights(cases: Sequence[Case]) -> np.ndarray:
     """So that each patient counts once, however many cases they have."""
-    patients = [folded_value(case.row.patient) for case in cases]
+    patients = [normalised_value(case.row.patient) for case in cases]
     counts = Counter(patients)
     return np.array([1 / counts[patient] for patient in patients])
 
@@ -39,7 +39,7 @@ def link_patients(cases: Sequence[Case], *, ids_span_tables: bool = True) -> Pat
     people = DisjointSet(range(len(cases)))
     first_with_id: dict[Hashable, int] = {}
     for index, case in enumerate(cases):
-        identity = (folded_value(case.row.patient), None if ids_span_tables else case.row.table)
+        identity = (normalised_value(case.row.patient), None if ids_span_tables else case.row.table)
         people.merge(first_with_id.setdefault(identity, index), index)
     owners = [index for index, case in enumerate(cases) for _ in case.signatures]
     same = same_images([signature for case in cases for signature in case.signatures.values()])

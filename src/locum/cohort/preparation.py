@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from locum.cohort.alignment import Aligned, read_aligned
-from locum.cohort.table import Row, folded
-from locum.errors import InputError, located
-from locum.images.geometry import resample, whole
+from locum.cohort.table import Row, normalised_name
+from locum.errors import InputError, error_location
+from locum.images.geometry import full_region, resample
 from locum.images.intensity import from_hounsfield, relative_to_tissue, with_channels
 from locum.images.scan import Scan
 from locum.images.sector import without_surround
@@ -59,12 +59,12 @@ class Preparation(BaseModel):
         return [each.column for each in self.inputs]
 
     def only(self, columns: Sequence[str]) -> "Preparation":
-        by_name = {folded(each.column): each for each in self.inputs}
-        return self.model_copy(update={"inputs": [by_name[folded(column)] for column in columns]})
+        by_name = {normalised_name(each.column): each for each in self.inputs}
+        return self.model_copy(update={"inputs": [by_name[normalised_name(column)] for column in columns]})
 
     def channels_of(self, columns: Sequence[str]) -> list[int]:
-        owners = [folded(each.column) for each in self.inputs for _ in range(each.channels)]
-        return [number for column in columns for number, owner in enumerate(owners) if owner == folded(column)]
+        owners = [normalised_name(each.column) for each in self.inputs for _ in range(each.channels)]
+        return [number for column in columns for number, owner in enumerate(owners) if owner == normalised_name(column)]
 
     def read(self, row: Row, mask_column: str | None = None, roi_column: str | None = None) -> Aligned:
         aligned = read_aligned(row, self.columns, mask_column, roi_column, register=self.registers)
@@ -73,7 +73,7 @@ class Preparation(BaseModel):
         return aligned
 
     def grid(self, lead: Scan) -> Grid:
-        region = whole(lead, self.plane)
+        region = full_region(lead, self.plane)
         slices, pixel = round(region.extent[0] / region.voxel[0]), max(region.extent[1:]) / self.side
         if self.spacing and lead.in_mm:
             thickness, pixel = self.spacing
@@ -92,6 +92,6 @@ class Preparation(BaseModel):
                 continue
             scan = without_surround(aligned.scans[each.column]) if self.sector else aligned.scans[each.column]
             resampled = with_channels(resample(scan, grid.affine, grid.shape), each.channels)
-            with located(row.place(each.column)):
+            with error_location(row.place(each.column)):
                 channels.append((from_hounsfield if each.is_ct else relative_to_tissue)(resampled).astype(np.float16))
         return np.concatenate(channels)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from locum.cohort.table import Row
-from locum.errors import InputError, Problems, located
-from locum.images.reading import read_usable
+from locum.errors import InputError, Problems, error_location
+from locum.images.reading import read_checked_scan
 from locum.images.scan import Scan
 from locum.progress import Progress
 
@@ -15,8 +15,8 @@ Found = TypeVar("Found")
 def read_scans(row: Row, columns: Sequence[str]) -> dict[str, Scan]:
     problems, scans = Problems(), {}
     for column in columns:
-        with problems.gathering(), located(row.place(column)):
-            scans[column] = read_usable(row.path(column))
+        with problems.collecting(), error_location(row.place(column)):
+            scans[column] = read_checked_scan(row.path(column))
     problems.raise_any()
     return scans
 

@@ -10,7 +10,7 @@ from locum.cohort.alignment import read_aligned
 from locum.cohort.preparation import Input, Preparation
 from locum.cohort.table import Row
 from locum.errors import InputError, Problems
-from locum.images.geometry import Region, acquired_plane, whole
+from locum.images.geometry import Region, acquired_plane, full_region
 from locum.images.intensity import is_ct
 from locum.images.masks import drawn_slices
 from locum.images.scan import Kind
@@ -32,7 +32,7 @@ class Surveyed:
     is_ct: Mapping[str, bool]
     values: frozenset[int] | None  # The mask's, without 0. None if there is no mask.
     drawn: Sequence[np.ndarray]  # Which slices hold a label, along each RAS axis.
-    is_drawn_outside: bool  # Whether the mask lies on what would be blanked as an ultrasound's surround.
+    lies_outside_sector: bool  # Whether the mask lies on what would be blanked as an ultrasound's surround.
 
 
 def look_at(row: Row, columns: Sequence[str], mask_column: str | None, roi_column: str | None = None) -> Surveyed:
@@ -43,12 +43,12 @@ def look_at(row: Row, columns: Sequence[str], mask_column: str | None, roi_colum
         kind=lead.kind,
         in_mm=lead.in_mm,
         plane=acquired_plane(lead) if min(lead.shape) > 1 else None,
-        regions={plane: whole(lead, plane) for plane in (None, 0, 1, 2)},
+        regions={plane: full_region(lead, plane) for plane in (None, 0, 1, 2)},
         signatures=signatures(aligned.scans),
         is_ct={column: is_ct(scan) for column, scan in aligned.scans.items()},
         values=frozenset(np.unique(mask.array).tolist()) - {0} if mask else None,
         drawn=[drawn_slices(mask, plane)[1] for plane in range(3)] if mask and min(lead.shape) > 1 else [],
-        is_drawn_outside=bool(
+        lies_outside_sector=bool(
             mask and sector is not None and (mask.array[~sector] > 0).sum() > STRAY_SHARE * (mask.array > 0).sum()
         ),
     )
@@ -113,7 +113,7 @@ def plan_preparation(
     if all(found.in_mm for found in surveyed):
         spacing = float(voxel[0]), float(voxel[1:].min())
         shape = np.median([region.extent for region in regions], axis=0) / np.array(spacing)[[0, 1, 1]]
-    strays = sum(found.is_drawn_outside for found in surveyed)
+    strays = sum(found.lies_outside_sector for found in surveyed)
     preparation = Preparation(
         inputs=[_input(column, surveyed) for column in columns],
         kind="volume" if surveyed[0].kind == "volume" else "photograph",
@@ -130,6 +130,6 @@ def plan_preparation(
 def _input(column: str, surveyed: Sequence[Surveyed]) -> Input:
     having = [found for found in surveyed if column in found.is_ct]
     in_colour, in_hounsfield = (
-        np.mean([(found.signatures[column].traits.in_colour, found.is_ct[column]) for found in having], axis=0) > 0.5
+        np.mean([(found.signatures[column].stats.in_colour, found.is_ct[column]) for found in having], axis=0) > 0.5
     )
     return Input(column=column, channels=3 if in_colour else 1, is_ct=in_hounsfield)

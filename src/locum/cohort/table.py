@@ -11,20 +11,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from locum.cohort.datasets import TEST, dataset_lines, find_description
-from locum.errors import InputError, Problems, listed, suggestion
+from locum.errors import InputError, Problems, quoted_list, suggestion
 
 SEPARATORS = ",;\t|"
 Line = tuple[int, list[str]]
 
 
-def folded(text: str) -> str:
+def normalised_name(text: str) -> str:
     """The form in which names are compared: letter case, spacing and Unicode composition don't count."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def folded_value(text: str) -> str:
+def normalised_value(text: str) -> str:
     """As `folded`, and the `1.0` that a spreadsheet makes of `1` is `1`."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(text))
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", normalised_name(text))
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Row:
     cells: Mapping[str, str]
 
     def __getitem__(self, column: str) -> str:
-        return self.cells.get(folded(column), "")
+        return self.cells.get(normalised_name(column), "")
 
     @property
     def case(self) -> str:
@@ -65,12 +65,12 @@ class Table:
     rows: list[Row]
 
     def has(self, column: str) -> bool:
-        return folded(column) in self.columns
+        return normalised_name(column) in self.columns
 
     def missing(self, columns: Iterable[str]) -> list[str]:
         """A problem for each of these columns that the table lacks."""
         return [
-            f"{self.path} has no column '{column}'. {suggestion(folded(column), self.columns)}"
+            f"{self.path} has no column '{column}'. {suggestion(normalised_name(column), self.columns)}"
             for column in columns
             if not self.has(column)
         ]
@@ -88,7 +88,7 @@ class LeftOut:
     reason: str
 
 
-def with_cells(rows: Iterable[Row], columns: Sequence[str], table: str) -> tuple[list[Row], list[LeftOut]]:
+def rows_with_cells(rows: Iterable[Row], columns: Sequence[str], table: str) -> tuple[list[Row], list[LeftOut]]:
     """The rows that have something in all of these columns, and the others."""
     complete, lacking = [], []
     for row in rows:
@@ -101,7 +101,7 @@ def with_cells(rows: Iterable[Row], columns: Sequence[str], table: str) -> tuple
 
 def row_of_scans(paths: Mapping[str, str | Path]) -> Row:
     """One case without a table, named after its first file."""
-    cells = {folded(column): str(path) for column, path in paths.items()}
+    cells = {normalised_name(column): str(path) for column, path in paths.items()}
     first = Path(next(iter(cells.values())).partition("#")[0].removesuffix(".gz"))
     return Row(Path(), None, {"case": first.stem or "case"} | cells)
 
@@ -143,7 +143,7 @@ def read_sheet(path: Path, key: str, remedy: str) -> tuple[list[str], list[Line]
     return _below_header(path, _sheets(path) if path.suffix.lower() == ".xlsx" else _splittings(path), key, remedy)
 
 
-def number_in(cell: str) -> float:
+def parse_number(cell: str) -> float:
     """With a decimal point or a decimal comma."""
     if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?", cell):
         raise InputError(f"'{cell}' is not a number. Write one such as 12.5.")
@@ -157,9 +157,9 @@ def _below_header(path: Path, readings: list[list[list[str]]], key: str, remedy:
     if path.suffix.lower() == ".xlsx" and len(candidates) > 1:
         raise InputError(f"{path} has several sheets with a column '{key}'. Save the one to use as its own file.")
     (_, header), *body = max(candidates, key=lambda lines: len(lines[0][1]))
-    names = [folded(name) for name in header]
+    names = [normalised_name(name) for name in header]
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{path} has more than one column named {listed(twice)}. Rename or remove one.")
+        raise InputError(f"{path} has more than one column named {quoted_list(twice)}. Rename or remove one.")
     return names, body
 
 
@@ -167,7 +167,7 @@ def _from_header(lines: list[list[str]], key: str) -> list[Line]:
     """The numbered lines from the header on, without blank ones. Whatever stands above the header is a title."""
     stripped = [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(lines, 1)]
     filled = [line for line in stripped if any(line[1])]
-    start = next((index for index, (_, cells) in enumerate(filled) if key in map(folded, cells)), len(filled))
+    start = next((index for index, (_, cells) in enumerate(filled) if key in map(normalised_name, cells)), len(filled))
     return filled[start:]
 
 

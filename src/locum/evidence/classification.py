@@ -7,25 +7,25 @@ A resample that lacks a class gives NaN.
 import numpy as np
 
 
-def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+def safe_divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return numerator / np.where(denominator > 0, denominator, np.nan)
 
 
 def weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return ratio(weights @ values, weights.sum(axis=1))
+    return safe_divide(weights @ values, weights.sum(axis=1))
 
 
 def auc(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The chance that a positive outscores a negative; a tie counts half."""
     positives, negatives = _weight_by_score(truth, score, weights)
     above = positives.cumsum(axis=1) - positives / 2
-    return ratio((above * negatives).sum(axis=1), positives.sum(axis=1) * negatives.sum(axis=1))
+    return safe_divide((above * negatives).sum(axis=1), positives.sum(axis=1) * negatives.sum(axis=1))
 
 
 def average_precision(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) -> np.ndarray:
     positives, negatives = _weight_by_score(truth, score, weights)
-    precision = np.nan_to_num(ratio(positives.cumsum(axis=1), (positives + negatives).cumsum(axis=1)))
-    return ratio((precision * positives).sum(axis=1), positives.sum(axis=1))
+    precision = np.nan_to_num(safe_divide(positives.cumsum(axis=1), (positives + negatives).cumsum(axis=1)))
+    return safe_divide((precision * positives).sum(axis=1), positives.sum(axis=1))
 
 
 def _weight_by_score(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

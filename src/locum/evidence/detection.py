@@ -6,33 +6,33 @@ import numpy as np
 from scipy import ndimage
 
 from locum.evidence.classification import average_precision
-from locum.evidence.segmentation import components
+from locum.evidence.segmentation import connected_components
 
-LEAST_PRECISION = 0.25  # Of a piece, inside lesions. A giant blob is false, however many lesions it covers.
-LEAST_COVER = 0.1  # Of a lesion, by true pieces. A speck does not find it.
+MIN_PRECISION = 0.25  # Of a piece, inside lesions. A giant blob is false, however many lesions it covers.
+MIN_COVERAGE = 0.1  # Of a lesion, by true pieces. A speck does not find it.
 SCORE_BINS = 2**14
 
 
 def number_lesions(reference: np.ndarray) -> np.ndarray:
     """Numbers a mask's lesions from 1. Pieces with at most two voxels between them are one lesion."""
-    return components(ndimage.maximum_filter(reference, 3))[0] * reference
+    return connected_components(ndimage.maximum_filter(reference, 3))[0] * reference
 
 
 @dataclass(frozen=True, eq=False)
-class Matched:
+class LesionMatches:
     found: np.ndarray  # For each lesion.
     is_false: np.ndarray  # For each piece.
     piece: np.ndarray  # For each predicted voxel, its piece's index.
     shared: int  # Voxels that are predicted and in a lesion.
 
 
-def match(predicted: np.ndarray, lesions: np.ndarray, sizes: np.ndarray) -> Matched:
+def match_lesions(predicted: np.ndarray, lesions: np.ndarray, sizes: np.ndarray) -> LesionMatches:
     """`lesions` are numbered from 1, and `sizes` are theirs in voxels."""
-    pieces, count = components(predicted)
+    pieces, count = connected_components(predicted)
     piece, lesion = pieces[predicted] - 1, lesions[predicted]
-    is_true = np.bincount(piece, lesion > 0, count) >= LEAST_PRECISION * np.bincount(piece, minlength=count)
+    is_true = np.bincount(piece, lesion > 0, count) >= MIN_PRECISION * np.bincount(piece, minlength=count)
     covered = np.bincount(lesion, is_true[piece], len(sizes) + 1)[1:]
-    return Matched(covered >= LEAST_COVER * sizes, ~is_true, piece, int(np.count_nonzero(lesion)))
+    return LesionMatches(covered >= MIN_COVERAGE * sizes, ~is_true, piece, int(np.count_nonzero(lesion)))
 
 
 def voxel_average_precision(score: np.ndarray, reference: np.ndarray) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy  # It loads `stats` at first use, which prediction never comes to.
 
-from locum.evidence.classification import ratio
+from locum.evidence.classification import safe_divide
 from locum.evidence.significance import bootstrap_p, corrected_standard_error, corrected_t_p
 
 ALPHA = 0.05
@@ -45,7 +45,7 @@ class Samples:
 
     def __truediv__(self, other: "Samples") -> "Samples":
         """With no figure for single folds, whose ratios are too unstable to mean anything."""
-        return Samples(self.value / other.value, ratio(self.resampled, other.resampled), np.array([]))
+        return Samples(self.value / other.value, safe_divide(self.resampled, other.resampled), np.array([]))
 
     def figures(self) -> Figures:
         """None stands for what the cases can't show, such as an AUC within one class."""
@@ -59,7 +59,7 @@ class Samples:
         return figures
 
 
-def sample(outcomes: Outcomes, metrics: Metrics) -> dict[str, Samples]:
+def bootstrap(outcomes: Outcomes, metrics: Metrics) -> dict[str, Samples]:
     """Resamples depend only on the patients, so two arms on the same cases are paired."""
     people, person = np.unique(outcomes.patients, return_inverse=True)
     draws = np.random.default_rng(0).multinomial(len(people), np.full(len(people), 1 / len(people)), RESAMPLES)
@@ -77,7 +77,7 @@ def sample(outcomes: Outcomes, metrics: Metrics) -> dict[str, Samples]:
 
 
 def estimate(outcomes: Outcomes, metrics: Metrics) -> dict[str, Figures]:
-    return {name: samples.figures() for name, samples in sample(outcomes, metrics).items()}
+    return {name: samples.figures() for name, samples in bootstrap(outcomes, metrics).items()}
 
 
 def compare(first: Outcomes, second: Outcomes, metrics: Metrics, folds: int) -> dict[str, Figures]:
@@ -85,7 +85,7 @@ def compare(first: Outcomes, second: Outcomes, metrics: Metrics, folds: int) -> 
 
     One fold stands for a separate test set. With a single training, it has the bootstrap alone.
     """
-    ours, theirs = sample(first, metrics), sample(second, metrics)
+    ours, theirs = bootstrap(first, metrics), bootstrap(second, metrics)
     return {name: _tested(ours[name] - theirs[name], folds, len(set(first.patients))) for name in ours}
 
 

@@ -3,14 +3,14 @@
 import numpy as np
 
 THRESHOLDS = np.arange(1, 26)  # Pixels.
-MOST_MEDIAN, MOST_LARGEST = 20, 50
+MAX_MEDIAN_ERROR, MAX_LARGEST_ERROR = 20, 50
 
 
 def outcome(errors: np.ndarray) -> str:
     """Of one pair, from its points' errors. These are NaN where it has no transform."""
     if np.isnan(errors).all():
         return "failed"
-    return "acceptable" if np.median(errors) <= MOST_MEDIAN and errors.max() <= MOST_LARGEST else "inaccurate"
+    return "acceptable" if np.median(errors) <= MAX_MEDIAN_ERROR and errors.max() <= MAX_LARGEST_ERROR else "inaccurate"
 
 
 def successes(mean_errors: np.ndarray) -> np.ndarray:

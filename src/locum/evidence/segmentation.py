@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 
-def components(region: np.ndarray) -> tuple[np.ndarray, int]:
+def connected_components(region: np.ndarray) -> tuple[np.ndarray, int]:
     """Numbers the separate pieces. Voxels that touch at a corner are one piece."""
     return ndimage.label(region, np.ones((3,) * region.ndim))
 
@@ -24,7 +24,7 @@ def compare_regions(
     for box in ndimage.find_objects((predicted | reference).view(np.uint8)):
         predicted, reference = predicted[box], reference[box]
     shared, ours, theirs = (int(each.sum()) for each in (predicted & reference, predicted, reference))
-    pieces, count = components(predicted)
+    pieces, count = connected_components(predicted)
     if ours and theirs:
         there, back = _surface_distances(predicted, reference, spacing, flat)
         hd95 = float(max(np.percentile(there, 95), np.percentile(back, 95)))

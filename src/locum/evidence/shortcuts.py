@@ -10,7 +10,7 @@ from locum.evidence.estimates import Figures, Outcomes, Results, estimate
 FOLDS = 5
 
 
-def guess_labels(facts: Mapping[str, np.ndarray], labels: np.ndarray, patients: np.ndarray) -> dict[str, Figures]:
+def shortcut_aucs(facts: Mapping[str, np.ndarray], labels: np.ndarray, patients: np.ndarray) -> dict[str, Figures]:
     """The AUC of logistic regression on each group of facts (cases × numbers) and on all, cross-validated by patient.
 
     Empty if some class has too few patients to say.

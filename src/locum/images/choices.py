@@ -30,18 +30,18 @@ def choose(path: Path, options: Sequence[Choice], choice: Choice, notes: Sequenc
     if len(fitting) == 1:
         return fitting[0]
     if not fitting and len(options) == 1:
-        raise InputError(f"{path} holds one scan, and it is not {written(choice)}. Remove that from the path.")
+        raise InputError(f"{path} holds one scan, and it is not {format_choice(choice)}. Remove that from the path.")
     offered = fitting or range(len(options))
     shown = [
-        written(distinguishing(options[at], options)) + (f" ({notes[at]})" if notes else "")
+        format_choice(distinguishing_keys(options[at], options)) + (f" ({notes[at]})" if notes else "")
         for at in offered[:MOST_LISTED]
     ]
-    found = f"holds {len(fitting)} scans" if fitting else f"has no {written(choice)}"
+    found = f"holds {len(fitting)} scans" if fitting else f"has no {format_choice(choice)}"
     more = f"; and {len(offered) - MOST_LISTED} more" if len(offered) > MOST_LISTED else ""
     raise InputError(f"{path} {found}. Choose by ending the path with one of: {'; '.join(shown)}{more}.")
 
 
-def distinguishing(option: Choice, rivals: Sequence[Choice]) -> Choice:
+def distinguishing_keys(option: Choice, rivals: Sequence[Choice]) -> Choice:
     """The option's first keys that rule out all its rivals."""
     name = {}
     for key, value in option.items():
@@ -51,5 +51,5 @@ def distinguishing(option: Choice, rivals: Sequence[Choice]) -> Choice:
     return name
 
 
-def written(choice: Choice) -> str:
+def format_choice(choice: Choice) -> str:
     return "#" + "&".join(f"{key}={value}" for key, value in choice.items()) if choice else ""

@@ -60,7 +60,7 @@ def acquired_plane(scan: Scan) -> int:
     return int(nearest[thickest]) if is_clear else AXIAL
 
 
-def whole(scan: Scan, plane: int | None = None) -> Region:
+def full_region(scan: Scan, plane: int | None = None) -> Region:
     """All of a scan, sliced along the RAS axis `plane` or as it was acquired.
 
     A volume gives the same region however it is stored: flipped or with its axes permuted.
@@ -92,7 +92,7 @@ def overlap(one: Scan, other: Scan) -> float:
     return max(share(one, other), share(other, one))
 
 
-def cut(array: np.ndarray, corner: np.ndarray, shape: np.ndarray, outside: int | None = None) -> np.ndarray:
+def crop_or_pad(array: np.ndarray, corner: np.ndarray, shape: np.ndarray, outside: int | None = None) -> np.ndarray:
     """A box of the last three axes that overlaps the array. Beyond it is the value `outside`, or else its edge."""
     start = np.maximum(corner, 0)
     slices, rows, columns = map(slice, start, corner + shape)

@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 
 from locum.errors import InputError
 from locum.images.geometry import contains, overlap
-from locum.images.reading import read_quietly
+from locum.images.reading import read_scan
 from locum.images.scan import Scan
 
-MOST_LABELS = 254
+MAX_LABELS = 254
 FEW_LABELS = 3  # So few values are labels, however they are scattered.
 LEAST_COHERENCE = 0.25  # The share of a label that is not its edge. Shading and blur have less.
 ROUNDING = 1e-3
@@ -22,7 +22,7 @@ ROUNDING = 1e-3
 
 def read_mask(path: Path, scan: Scan | None = None) -> Scan:
     """A palette gives its indices, and a colour its 0xRRGGBB. With a `scan`, the mask must lie on it."""
-    mask = read_quietly(path)
+    mask = read_scan(path)
     array = _picture_labels(path, mask.array) if mask.kind == "photograph" else mask.array
     _require_labels(path, array)
     labels = array if array.dtype.kind in "iu" else np.rint(array)
@@ -53,7 +53,7 @@ def _picture_labels(path: Path, pixels: np.ndarray) -> np.ndarray:
 def _require_labels(path: Path, array: np.ndarray) -> None:
     values = np.unique(array)
     is_whole = np.isfinite(values).all() and values.min() >= 0 and np.abs(values - np.rint(values)).max() < ROUNDING
-    if is_whole and (len(values) <= FEW_LABELS or (len(values) <= MOST_LABELS and _is_coherent(array, values))):
+    if is_whole and (len(values) <= FEW_LABELS or (len(values) <= MAX_LABELS and _is_coherent(array, values))):
         return
     shown = ", ".join(f"{value:g}" for value in values[:10]) + (f" ... {values[-1]:g}" if len(values) > 10 else "")
     raise InputError(

@@ -6,7 +6,7 @@ SIDE_MULTIPLE = 16  # Every encoder shrinks a slice by this much.
 MARGIN = 1.25  # Patches are cut larger, so that turning and zooming find something at their corners.
 
 
-def whole_side(side: float) -> int:
+def round_up_side(side: float) -> int:
     """The least side from this one up that a U-Net can take."""
     return SIDE_MULTIPLE * math.ceil(side / SIDE_MULTIPLE)
 

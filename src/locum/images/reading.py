@@ -27,13 +27,13 @@ def read(path: str | PathLike[str]) -> Scan:
     Where there are several scans, choose one as in `read("export#series=5&echo=2")`. Anything that had to be decided
     is in the scan's `notices`, and is issued as an `InputWarning`.
     """
-    scan = read_quietly(Path(path))
+    scan = read_scan(Path(path))
     for notice in scan.notices:
         warnings.warn(f"{path}: {notice}.", InputWarning, stacklevel=2)
     return scan
 
 
-def read_quietly(path: Path) -> Scan:
+def read_scan(path: Path) -> Scan:
     try:
         path, choice = split_choice(path)
         if not path.exists():
@@ -47,9 +47,9 @@ def read_quietly(path: Path) -> Scan:
         raise InputError(f"{path} cannot be read ({cause}). Export it again.") from error
 
 
-def read_usable(path: Path) -> Scan:
+def read_checked_scan(path: Path) -> Scan:
     """Reads a scan, and refuses one that would give a network nothing, or nonsense."""
-    scan = read_quietly(path)
+    scan = read_scan(path)
     if not np.isfinite(scan.array).all():
         raise InputError(f"{path} holds NaN or infinite values. Replace them, or empty this cell.")
     if scan.array.min() == scan.array.max():

@@ -8,7 +8,7 @@ from nibabel.affines import from_matvec, voxel_sizes
 from scipy import ndimage
 
 from locum.errors import InputError
-from locum.images.geometry import resample, whole
+from locum.images.geometry import full_region, resample
 from locum.images.scan import Scan
 
 LONGEST_SIDE = 96  # Voxels. A rigid fit is found to a fraction of one, so more only costs time.
@@ -25,7 +25,7 @@ def rigid_correction(moving: Scan, fixed: Scan) -> np.ndarray:
 
     if moving.kind != "volume" or min(*moving.shape, *fixed.shape) < LEAST_SIDE:
         raise InputError(f"only volumes of {LEAST_SIDE} slices or more can be registered. Leave out --register.")
-    region, (small, small_mask), (other, other_mask) = whole(fixed), _as_itk(fixed), _as_itk(moving)
+    region, (small, small_mask), (other, other_mask) = full_region(fixed), _as_itk(fixed), _as_itk(moving)
     pixel = min(small.GetSpacing())
     transform = SimpleITK.Euler3DTransform(region.centre.tolist())
     method = SimpleITK.ImageRegistrationMethod()
@@ -68,7 +68,7 @@ def _as_itk(scan: Scan) -> tuple[Any, Any]:
     """A small copy in one axis order, however the scan was stored, and a mask that leaves out any blank slices."""
     import SimpleITK
 
-    region = whole(scan)
+    region = full_region(scan)
     voxel = np.maximum(region.voxel, region.extent.max() / LONGEST_SIDE)
     shape = tuple(np.rint(region.extent / voxel).astype(int).clip(LEAST_SIDE))
     grid = region.grid(shape)

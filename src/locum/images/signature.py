@@ -10,7 +10,7 @@ from nibabel.orientations import apply_orientation, io_orientation
 from scipy import ndimage
 
 from locum.images.scan import Scan
-from locum.images.traits import Traits, traits_of
+from locum.images.stats import ImageStats, image_stats
 
 SKETCH_SIDE = 32
 
@@ -19,7 +19,7 @@ SKETCH_SIDE = 32
 class Signature:
     digest: str  # Equal for equal pixels, whatever the file's name, format, number type or axis order.
     sketch: np.ndarray  # A unit vector of coarse detail, nearly equal after rescaling or compressing again.
-    traits: Traits
+    stats: ImageStats
     content: str  # Equal only if the pixels lie in the same places too.
 
 
@@ -41,7 +41,7 @@ def signature(scan: Scan) -> Signature:
     small = cv2.resize(flattened, (SKETCH_SIDE, SKETCH_SIDE), interpolation=cv2.INTER_AREA)
     detail = (small - ndimage.gaussian_filter(small, 1)).ravel()  # Every head has the same outline; detail differs.
     return Signature(
-        digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12), traits_of(scan), content_digest(scan)
+        digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12), image_stats(scan), content_digest(scan)
     )
 
 

@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 from PIL import Image
 
-from locum.files import replacing, write_bytes
+from locum.files import atomic_write, write_bytes
 from locum.images.scan import Scan
 
 GEOMETRY_FIELDS = (
@@ -21,7 +21,7 @@ def write_volume(path: Path, array: np.ndarray, affine: np.ndarray, note: str = 
     image.set_qform(affine, code="aligned")
     image.header.set_xyzt_units("mm")
     image.header["descrip"] = note
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         nibabel.save(image, partial)
 
 
@@ -36,7 +36,7 @@ def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Pat
         pixels = values[0]
         if not is_real and pixels.dtype != np.uint8:
             pixels = np.stack([pixels >> 16, pixels >> 8, pixels], axis=-1).astype(np.uint8)
-        with replacing(path) as partial:
+        with atomic_write(path) as partial:
             Image.fromarray(pixels).save(partial, description=note)
     elif like.header is None:
         write_volume(path, values, like.affine, note)
@@ -45,7 +45,7 @@ def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Pat
         for name in GEOMETRY_FIELDS:
             image.header[name] = like.header[name]
         image.header["descrip"] = note
-        with replacing(path) as partial:
+        with atomic_write(path) as partial:
             nibabel.save(image, partial)
     return path
 

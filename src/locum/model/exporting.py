@@ -11,16 +11,16 @@ import torch
 from packaging.requirements import Requirement
 from torch import nn
 
-from locum.cohort.output import create, require_unused, write_json
+from locum.cohort.output import create_folder, require_unused, write_json
 from locum.errors import InputError
-from locum.files import write_bytes, writing_to
+from locum.files import handle_write_errors, write_bytes
 from locum.model.manifest import CARD, MANIFEST, Location, find_model, network_file, read_manifest, within
 from locum.model.onnx_runtime import load_graph
 from locum.model.pytorch import read_network
 from locum.networks.arrays import as_function
 from locum.progress import Progress
 from locum.tasks import find_task
-from locum.tasks.contract import Free, Shape
+from locum.tasks.contract import DynamicAxis, Shape
 
 PREDICTION_NEEDS = {
     *("onnxruntime", "numpy", "scipy", "scikit-image"),
@@ -46,7 +46,7 @@ def export(model: Location, out: Location, *, progress: Progress | None = None) 
     files = [network_file(source, number) for number in range(manifest.networks)]
     networks = [read_network(task, manifest.description, file) for file in files]
     program, is_new = _trace(networks[0], shapes), not out.exists()
-    create(out)
+    create_folder(out)
     try:
         for number, network in enumerate(networks):
             program.apply_weights(_weights_of(network, program))
@@ -59,7 +59,7 @@ def export(model: Location, out: Location, *, progress: Progress | None = None) 
             write_bytes(out / CARD, (source / CARD).read_bytes())
         write_json(out / MANIFEST, manifest.model_dump() | {"runtime": "onnx"})
     except BaseException:
-        with writing_to(out):  # Half an export would only stand in the way of the next attempt.
+        with handle_write_errors(out):  # Half an export would only stand in the way of the next attempt.
             for file in out.iterdir():
                 file.unlink()
             if is_new:
@@ -72,7 +72,7 @@ def _examples(shapes: Sequence[Shape], size: int) -> list[np.ndarray]:
     """Free axes all differ, so that a graph cannot take one for another."""
     random = np.random.default_rng(size)
     sides = (
-        [side.multiple * (size + axis) if isinstance(side, Free) else side for axis, side in enumerate(shape)]
+        [side.multiple * (size + axis) if isinstance(side, DynamicAxis) else side for axis, side in enumerate(shape)]
         for shape in shapes
     )
     return [np.asarray(random.random(each), np.float32) for each in sides]
@@ -85,7 +85,8 @@ def _trace(network: nn.Module, shapes: Sequence[Shape]) -> torch.onnx.ONNXProgra
         if isinstance(layer, nn.Conv3d) and layer.bias is None:  # The exporter would make one up, in the wrong shape.
             layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
     free = [
-        {axis: torch.export.Dim.AUTO for axis, side in enumerate(shape) if isinstance(side, Free)} for shape in shapes
+        {axis: torch.export.Dim.AUTO for axis, side in enumerate(shape) if isinstance(side, DynamicAxis)}
+        for shape in shapes
     ]
     try:
         with warnings.catch_warnings(action="ignore"):

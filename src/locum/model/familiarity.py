@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from locum.images.traits import Traits
+from locum.images.stats import ImageStats
 
 Ranges = dict[str, tuple[float, float]]  # The least and the most of each measure in training.
 SPARE = 0.25  # Of a range, allowed beyond it on either side.
@@ -33,27 +33,27 @@ MEASURES = {
 }
 
 
-def measures(traits: Traits) -> dict[str, float]:
-    spread = max(traits.high - traits.low, 1e-12)
-    found = {"range": spread, "floor": traits.low / spread, "colour": float(traits.in_colour)}
-    found |= {"dark_share": traits.dark_share, "roughness": traits.roughness, "border": traits.border}
-    if traits.spacing:
-        depth, *sides = (count * step for count, step in zip(traits.shape, traits.spacing, strict=True))
-        found |= {"pixel": min(traits.spacing[1:]), "thickness": traits.spacing[0], "width": max(sides), "depth": depth}
+def measures(stats: ImageStats) -> dict[str, float]:
+    spread = max(stats.high - stats.low, 1e-12)
+    found = {"range": spread, "floor": stats.low / spread, "colour": float(stats.in_colour)}
+    found |= {"dark_share": stats.dark_share, "roughness": stats.roughness, "border": stats.border}
+    if stats.spacing:
+        depth, *sides = (count * step for count, step in zip(stats.shape, stats.spacing, strict=True))
+        found |= {"pixel": min(stats.spacing[1:]), "thickness": stats.spacing[0], "width": max(sides), "depth": depth}
     return found
 
 
-def ranges_of(training: Iterable[Traits]) -> Ranges:
+def ranges_of(training: Iterable[ImageStats]) -> Ranges:
     """Rounded, so that a model holds no scan's exact figures."""
     values: dict[str, list[float]] = {}
-    for traits in training:
-        for name, value in measures(traits).items():
+    for stats in training:
+        for name, value in measures(stats).items():
             values.setdefault(name, []).append(float(f"{value:.2g}"))
     return {name: (min(each), max(each)) for name, each in values.items()}
 
 
-def doubts(traits: Traits, ranges: Mapping[str, tuple[float, float]]) -> list[str]:
-    found, reasons = measures(traits), []
+def doubts(stats: ImageStats, ranges: Mapping[str, tuple[float, float]]) -> list[str]:
+    found, reasons = measures(stats), []
     for name, (low, high) in ranges.items():
         measure = MEASURES[name]
         if name not in found:

@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
-from locum.cohort.output import create, require_unused
+from locum.cohort.output import create_folder, require_unused
 from locum.cohort.table import Row
 from locum.errors import InputError
-from locum.files import locked, partial_of, write_bytes, writing_to
+from locum.files import file_lock, handle_write_errors, partial_path, write_bytes
 from locum.progress import Progress
 from locum.tasks.contract import Json
 
@@ -44,7 +44,7 @@ class Journal:
         return sha256(repr(cells).encode()).hexdigest()
 
     def add(self, key: str, result: Json) -> None:
-        with writing_to(self._path), self._path.open("a") as file:
+        with handle_write_errors(self._path), self._path.open("a") as file:
             file.write("\n" + json.dumps({key: result}))
 
 
@@ -54,13 +54,13 @@ def journal_in(folder: Path, identity: str, columns: Sequence[str], progress: Pr
     path = folder / JOURNAL
 
     def require_ours() -> None:
-        ours = {folder / LOCK, partial_of(path)}
+        ours = {folder / LOCK, partial_path(path)}
         if not path.exists() and not (folder.is_dir() and set(folder.iterdir()) <= ours):
             require_unused(folder)
 
     require_ours()
-    create(folder)
-    with locked(folder / LOCK, progress):
+    create_folder(folder)
+    with file_lock(folder / LOCK, progress):
         try:
             require_ours()
             yield Journal(path, identity, columns)

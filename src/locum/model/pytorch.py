@@ -9,7 +9,7 @@ from torch import nn
 from locum.errors import InputError
 from locum.networks.arrays import as_function
 from locum.tasks.contract import Json, Network, Task
-from locum.training.hardware import find_device, minding_memory, placed, uses_bf16
+from locum.training.hardware import find_device, handle_oom, to_device, uses_bf16
 
 
 def read_network(task: Task, description: Json, file: Path) -> nn.Module:
@@ -23,5 +23,5 @@ def read_network(task: Task, description: Json, file: Path) -> nn.Module:
 
 def load_network(task: Task, description: Json, file: Path, device: str, precision: str = "fp32") -> Network:
     found = find_device(device)
-    network = placed(read_network(task, description, file), found)
-    return minding_memory()(as_function(network, bf16=uses_bf16(found, precision)))
+    network = to_device(read_network(task, description, file), found)
+    return handle_oom()(as_function(network, bf16=uses_bf16(found, precision)))

@@ -6,9 +6,9 @@ from hashlib import sha256
 from pathlib import Path
 
 from locum.cohort.output import file_stem, write_csv
-from locum.cohort.table import Row, folded, read_table, row_of_scans
-from locum.errors import InputError, Problems, StorageError, listed
-from locum.images.traits import Traits, traits_of
+from locum.cohort.table import Row, normalised_name, read_table, row_of_scans
+from locum.errors import InputError, Problems, StorageError, quoted_list
+from locum.images.stats import ImageStats, image_stats
 from locum.model.familiarity import doubts
 from locum.model.journal import journal_in
 from locum.model.manifest import SHIPPED_RETINA, Location, Manifest, checking, find_model, network_file, read_manifest
@@ -82,10 +82,12 @@ class Model:
     def _rows(self, cases: Location | Mapping[str, Location]) -> list[Row]:
         if isinstance(cases, Mapping):
             needed, optional = self.predictor.reads, self.predictor.may_read
-            if set(map(folded, cases)) - set(map(folded, optional)) != set(map(folded, needed)):
-                extras = f" (and {listed(optional)}, if given)" if optional else ""
+            if set(map(normalised_name, cases)) - set(map(normalised_name, optional)) != set(
+                map(normalised_name, needed)
+            ):
+                extras = f" (and {quoted_list(optional)}, if given)" if optional else ""
                 raise InputError(
-                    f"This model reads {listed(needed)}{extras}, but was given {listed(cases)}. Give those."
+                    f"This model reads {quoted_list(needed)}{extras}, but was given {quoted_list(cases)}. Give those."
                 )
             return [row_of_scans({column: Path(path) for column, path in cases.items()})]
         problems = Problems()
@@ -108,15 +110,15 @@ class Model:
         except InputError as error:
             return result | {"status": " ".join(error.problems)}
         cells = {name: value.name if isinstance(value, Path) else value for name, value in predicted.cells.items()}
-        traits = {column: traits_of(scan) for column, scan in predicted.scans.items()}
-        return result | cells | {"warning": " ".join([*self.warnings(traits), *predicted.warnings])}
+        stats = {column: image_stats(scan) for column, scan in predicted.scans.items()}
+        return result | cells | {"warning": " ".join([*self.warnings(stats), *predicted.warnings])}
 
-    def warnings(self, traits: Mapping[str, Traits]) -> list[str]:
+    def warnings(self, stats: Mapping[str, ImageStats]) -> list[str]:
         """Why a result from these scans is to be distrusted."""
         found = []
-        for column, each in traits.items():
+        for column, each in stats.items():
             found += [f"'{column}': {notice}." for notice in each.notices]
-            if reasons := doubts(each, self.manifest.familiar.get(folded(column), {})):
+            if reasons := doubts(each, self.manifest.familiar.get(normalised_name(column), {})):
                 found.append(f"'{column}' is unlike the training scans: {'; '.join(reasons)}.")
         return found
 

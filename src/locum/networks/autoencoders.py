@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from locum.networks.classifier import Encoder
+from locum.networks.classifier import FeatureExtractor
 from locum.networks.vit import PATCH, Shape, Transformer, VisionTransformer, patch_grid, to_patches
 
 DECODER_DEPTH = 2  # The paper says only "light".
@@ -37,7 +37,7 @@ class TransformerAutoEncoder(nn.Module):
 class ConvolutionalAutoEncoder(nn.Module):
     """A convolution can't skip patches, so the hidden ones are blanked instead."""
 
-    def __init__(self, encoder: Encoder, channels: int, shape: Shape) -> None:
+    def __init__(self, encoder: FeatureExtractor, channels: int, shape: Shape) -> None:
         super().__init__()
         self.encoder, self.shape, self.grid = encoder, shape, patch_grid(shape)
         self.decoder = nn.Sequential(
@@ -52,7 +52,7 @@ class ConvolutionalAutoEncoder(nn.Module):
         return to_patches(voxels.unflatten(0, (len(scans), -1)).transpose(1, 2))
 
 
-def masked_autoencoder(encoder: Encoder, channels: int, shape: Shape) -> nn.Module:
+def masked_autoencoder(encoder: FeatureExtractor, channels: int, shape: Shape) -> nn.Module:
     if isinstance(encoder, VisionTransformer):
         return TransformerAutoEncoder(encoder)
     return ConvolutionalAutoEncoder(encoder, channels, shape)

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 
-class Encoder(nn.Module):
+class FeatureExtractor(nn.Module):
     """Takes batch × channels × slices (or frames) × rows × columns to a coarser grid of `width` features."""
 
     width: int
@@ -18,7 +18,7 @@ class Classifier(nn.Module):
     `projected` adds a linear layer, so that the features are as wide as a teacher's (768 to 512 in the paper).
     """
 
-    def __init__(self, encoder: Encoder, classes: int, projected: int | None = None) -> None:
+    def __init__(self, encoder: FeatureExtractor, classes: int, projected: int | None = None) -> None:
         super().__init__()
         self.encoder = encoder
         self.projection = nn.Linear(encoder.width, projected) if projected else nn.Identity()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from locum.networks.backbones import timm_features
-from locum.networks.classifier import Encoder
+from locum.networks.classifier import FeatureExtractor
 
 LEAST_MAP_SIDE = 7  # What ImageNet networks end on.
 # Places count by a Gaussian of their distance from the centre, where the region's edge is at 1.
@@ -13,7 +13,7 @@ THROUGH_PLANE_SIGMA = 0.5
 EDGE_WEIGHT = 0.02  # Added everywhere, so that a finding at the edge can still be learned.
 
 
-class SliceEncoder(Encoder):
+class SliceEncoder(FeatureExtractor):
     """Leaves out up to two last stages, which hold most of the weights and would see little of a small scan.
 
     With `motion`, each input is a frame, the next one, and their difference. `width` narrows a ResNet.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from locum.networks.unet import Levels, UNet
+from locum.networks.unet import Encoder, UNet
 
 MEAN_MOMENTUM = 0.02  # The healthy mean follows about the last fifty batches.
 USUAL_LOG_ERROR = -1.5
@@ -21,7 +21,7 @@ def _halvings(channels: int, widths: list[int]) -> nn.Sequential:
     return nn.Sequential(*(_halving(*pair, norm=at > 0) for at, pair in enumerate(pairwise([channels, *widths]))))
 
 
-class StridedLevels(Levels):
+class StridedEncoder(Encoder):
     """The first four of the paper's seven layers."""
 
     finest = 2
@@ -40,7 +40,7 @@ class Generator(nn.Module):
 
     healthy_mean: Tensor
 
-    def __init__(self, encoder: Levels) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.unet = UNet(encoder, 2, volumetric=False, light=True)
         self.register_buffer("healthy_mean", torch.zeros(encoder.widths[-1], 1, 1))

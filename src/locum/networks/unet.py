@@ -31,14 +31,14 @@ def _twice(inputs: int, outputs: int, volumetric: bool) -> nn.Sequential:
     return _block(inputs, outputs, volumetric) + _block(outputs, outputs, volumetric)
 
 
-class Levels(nn.Module):
+class Encoder(nn.Module):
     """An encoder: gives a feature map for each level, finest first."""
 
     widths: list[int]
     finest = 1  # How much the first level has shrunk the slice.
 
 
-class PlainLevels(Levels):
+class PlainEncoder(Encoder):
     def __init__(self, channels: int, width: int, volumetric: bool) -> None:
         super().__init__()
         self.widths = [width * 2**level for level in range(PLAIN_LEVELS)]
@@ -67,12 +67,12 @@ class AttentionFusion(nn.Module):
         return self.mix(joined * self.gate(means.flatten(1)).view(means.shape))
 
 
-class FusedLevels(Levels):
+class FusedEncoder(Encoder):
     """An encoder for each sequence, fused at every level. `channels` has a count for each sequence."""
 
     def __init__(self, channels: Sequence[int], width: int, volumetric: bool) -> None:
         super().__init__()
-        encoders = [PlainLevels(count, width, volumetric) for count in channels]
+        encoders = [PlainEncoder(count, width, volumetric) for count in channels]
         self.channels, self.widths, self.encoders = list(channels), encoders[0].widths, nn.ModuleList(encoders)
         self.fusions = nn.ModuleList(AttentionFusion(len(channels), each, volumetric) for each in self.widths)
 
@@ -81,7 +81,7 @@ class FusedLevels(Levels):
         return [fusion(level) for fusion, level in zip(self.fusions, zip(*apart, strict=True), strict=True)]
 
 
-class PretrainedLevels(Levels):
+class TimmEncoder(Encoder):
     """A timm network without its coarsest stage, which holds most of its weights and adds little to a mask."""
 
     def __init__(self, name: str, channels: int, width: int | None) -> None:
@@ -124,7 +124,7 @@ class LightUp(nn.Module):
 class UNet(nn.Module):
     """Takes batch × channels × slices × rows × columns. Unless it is volumetric, it labels only the middle slice."""
 
-    def __init__(self, encoder: Levels, outputs: int, *, volumetric: bool, light: bool) -> None:
+    def __init__(self, encoder: Encoder, outputs: int, *, volumetric: bool, light: bool) -> None:
         super().__init__()
         self.encoder, self.volumetric = encoder, volumetric
         skips = encoder.widths[-2::-1]

@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from torchvision.models.video import r2plus1d_18
 from torchvision.models.video.resnet import BasicBlock, Conv2Plus1D
 
-from locum.networks.classifier import Encoder
+from locum.networks.classifier import FeatureExtractor
 from locum.networks.convolution import Conv3d
 
 STANDARD_WIDTH = 64
 
 
-class VideoResNet(Encoder):
+class VideoResNet(FeatureExtractor):
     """torchvision's `r2plus1d_18` without its head, for any number of channels. Kinetics weights fit at width 64."""
 
     def __init__(self, channels: int, width: int) -> None:

@@ -7,7 +7,7 @@ from timm.layers import build_sincos2d_pos_embed
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from locum.networks.classifier import Encoder
+from locum.networks.classifier import FeatureExtractor
 
 PATCH = 8
 Shape = tuple[int, int, int]
@@ -48,7 +48,7 @@ class Transformer(nn.Module):
         return self.norm(self.blocks(tokens))
 
 
-class VisionTransformer(Encoder):
+class VisionTransformer(FeatureExtractor):
     def __init__(self, channels: int, shape: Shape, width: int, depth: int) -> None:
         super().__init__()
         self.width, self.grid = width, patch_grid(shape)

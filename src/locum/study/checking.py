@@ -10,11 +10,11 @@ import numpy as np
 
 from locum.cohort.copies import same_images
 from locum.cohort.patients import Case, link_patients
-from locum.cohort.table import Row, Table, folded, folded_value, read_table
-from locum.errors import InputError, Problems, located
+from locum.cohort.table import Row, Table, normalised_name, normalised_value, read_table
+from locum.errors import InputError, Problems, error_location
 from locum.images.choices import split_choice
 from locum.images.masks import read_mask
-from locum.images.reading import READERS, read_usable
+from locum.images.reading import READERS, read_checked_scan
 from locum.images.scan import Scan
 from locum.images.signature import Signature, signature
 from locum.progress import Progress
@@ -44,7 +44,7 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     table = read_table(path, problems)
     problems.add(*table.missing([*masks, *filter(None, [label])]))
     columns = [column for column in table.columns if _holds_paths(table, column)]
-    mask_columns = [column for column in columns if column in (*MASK_COLUMNS, *map(folded, masks))]
+    mask_columns = [column for column in columns if column in (*MASK_COLUMNS, *map(normalised_name, masks))]
     scan_columns = [column for column in columns if column not in mask_columns]
     if not scan_columns:
         problems.add(f"{path} has no column of scans that exist. Paths are relative to the table.")
@@ -61,7 +61,7 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
             f"{row.place(column)}: {notice}."
             for row, each in found.items()
             for column, scan in each.scans.items()
-            for notice in scan.traits.notices
+            for notice in scan.stats.notices
         ],
     }
     if label and table.has(label):
@@ -70,7 +70,7 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
 
 
 def _count(rows: Sequence[Row]) -> str:
-    return f"{len(rows)} cases of {len({folded_value(row.patient) for row in rows})} patients"
+    return f"{len(rows)} cases of {len({normalised_value(row.patient) for row in rows})} patients"
 
 
 def _holds_paths(table: Table, column: str) -> bool:
@@ -97,13 +97,13 @@ def _look(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]) ->
     found = _Found()
     scans: list[Scan] = []
     for column in filter(row.__getitem__, [*scan_columns, *mask_columns]):
-        with found.problems.gathering(), located(row.place(column)):
+        with found.problems.collecting(), error_location(row.place(column)):
             if column in mask_columns:
                 found.masks[column] = [
                     value for value in np.unique(_mask_of_any(row.path(column), scans).array) if value
                 ]
             else:
-                scans.append(read_usable(row.path(column)))
+                scans.append(read_checked_scan(row.path(column)))
                 found.scans[column] = signature(scans[-1])
     return found
 
@@ -117,19 +117,19 @@ def _mask_of_any(path: Path, scans: Sequence[Scan]) -> Scan:
 
 
 def _describe_scans(column: str, found: dict[Row, _Found], problems: Problems) -> Iterator[str]:
-    traits = {row: each.scans[column].traits for row, each in found.items() if column in each.scans}
-    kinds = Counter(each.kind for each in traits.values())
+    stats = {row: each.scans[column].stats for row, each in found.items() if column in each.scans}
+    kinds = Counter(each.kind for each in stats.values())
     counts = [f"{count} {kind}(s)" for kind, count in kinds.most_common()]
-    yield f"{column}: {', '.join([*counts, *_absences(column, found, len(traits))])}"
+    yield f"{column}: {', '.join([*counts, *_absences(column, found, len(stats))])}"
     for usual, _ in kinds.most_common(1):
-        for row, each in traits.items():
+        for row, each in stats.items():
             if each.kind != usual:
                 problems.add(f"{row.place(column)}: this is a {each.kind}. Give a {usual}, as in other rows.")
-        yield f"  size     {_ranges([each.shape for each in traits.values()])} (slices or frames × rows × columns)"
-        spacings = [each.spacing for each in traits.values() if each.spacing]
+        yield f"  size     {_ranges([each.shape for each in stats.values()])} (slices or frames × rows × columns)"
+        spacings = [each.spacing for each in stats.values() if each.spacing]
         if usual == "volume":
             known = [f"{_ranges(spacings)} mm"] if spacings else []
-            unknown = [f"unknown in {len(traits) - len(spacings)}"] if len(spacings) < len(traits) else []
+            unknown = [f"unknown in {len(stats) - len(spacings)}"] if len(spacings) < len(stats) else []
             yield f"  spacing  {', '.join(known + unknown)}"
 
 
@@ -169,7 +169,7 @@ def _duplicates(found: dict[Row, _Found]) -> list[str]:
             lines[row, its_row].append(f"{column} {'=' if is_exact else 'is nearly'} {its_column}")
     return [
         f"{row.case} and {other.case}: {', '.join(pairs)}"
-        + ("" if folded_value(row.patient) == folded_value(other.patient) else "; their patient ids differ")
+        + ("" if normalised_value(row.patient) == normalised_value(other.patient) else "; their patient ids differ")
         for (row, other), pairs in lines.items()
     ]
 
@@ -177,7 +177,7 @@ def _duplicates(found: dict[Row, _Found]) -> list[str]:
 def _describe_labels(label: str, found: dict[Row, _Found]) -> dict[str, list[str]]:
     classes = defaultdict(list)
     for row in found:
-        classes[folded_value(row[label])].append(row)
+        classes[normalised_value(row[label])].append(row)
     balance = [f"{rows[0][label] or '(no label)'}: {_count(rows)}" for _, rows in sorted(classes.items())]
     cases = [
         Case(row, found[row].scans, number)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from locum.evidence.estimates import Outcomes, compare, sample
+from locum.evidence.estimates import Outcomes, bootstrap, compare
 from locum.evidence.significance import holm
 from locum.evidence.verdict import Verdict, direction, judge
 from locum.study.study import Study
@@ -48,7 +48,7 @@ def lead_recovered(study: Study, outcomes: Mapping[Arm, Outcomes], comparisons: 
     shared = _on_shared_cases(study, outcomes, ("student", "teacher", "baseline"))
     if not shared or direction(comparisons["teacher - baseline"][scorer.main_metric]) <= 0:
         return None
-    student, teacher, baseline = (sample(each, scorer.metrics)[scorer.main_metric] for each in shared)
+    student, teacher, baseline = (bootstrap(each, scorer.metrics)[scorer.main_metric] for each in shared)
     return ((student - baseline) / (teacher - baseline)).figures()
 
 

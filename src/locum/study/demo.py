@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from time import monotonic
 
-from locum.cohort.output import create, require_unused
+from locum.cohort.output import create_folder, require_unused
 from locum.files import write_bytes
 from locum.progress import Progress
 from locum.study.run import Run, run_study
@@ -22,7 +22,7 @@ def run_demo(name: str, folder: Path | None, progress: Progress) -> tuple[Run, P
         names = (Path(f"locum-demo-{number}".removesuffix("-1")) for number in count(1))
         folder = next(path for path in names if not path.exists())
     require_unused(folder)
-    create(folder / "data")
+    create_folder(folder / "data")
     progress.say(SYNTHETIC)
     settings, new_cases = task.write_demo(folder / "data")
     config = folder / "study.toml"

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from locum import __version__
-from locum.cohort.output import create, require_unused, write_csv, write_json
+from locum.cohort.output import create_folder, require_unused, write_csv, write_json
 from locum.cohort.patients import Case, link_patients
-from locum.cohort.table import LeftOut, Row, read_table, with_cells
+from locum.cohort.table import LeftOut, Row, read_table, rows_with_cells
 from locum.errors import InputError, Problems
 from locum.evidence.estimates import Outcomes
 from locum.model.manifest import Location
@@ -47,7 +47,7 @@ def evaluate(
     answered = {row for row in read.rows if predictor.has_answer(row, answers)}
     if missing := read.missing([*predictor.reads, *([answers] if label or not answered else []), *subgroups]):
         raise InputError(*problems.found, *missing)
-    complete, left_out = with_cells(read.rows, predictor.reads, "the cases")
+    complete, left_out = rows_with_cells(read.rows, predictor.reads, "the cases")
     rows = [row for row in complete if row in answered]
     left_out += [LeftOut(row, "the cases", f"nothing in column '{answers}'") for row in complete if row not in answered]
 
@@ -65,7 +65,7 @@ def evaluate(
     results = scorer.results(cases, list(assessed.values()), predictor.decision)
     outcomes = {arm: Outcomes(np.array([patients.of[case] for case in cases]), [results], [np.zeros(len(cases))])}
     warnings = [
-        " ".join(loaded.warnings({name: each.traits for name, each in case.signatures.items()})) for case in cases
+        " ".join(loaded.warnings({name: each.stats for name, each in case.signatures.items()})) for case in cases
     ]
     notes = [] if read.has("patient") else ["With no patient ids, each case counts as a patient of its own."]
     if warned := sum(map(bool, warnings)):
@@ -83,7 +83,7 @@ def evaluate(
         "methods": f"A model trained with Locum {loaded.manifest.locum} was applied unchanged by Locum {__version__},"
         f" with its own preprocessing, calibration and threshold. {INTERVALS}",
     }
-    create(out)
+    create_folder(out)
     listed = result_rows(cases, {**results, "warning": np.array(warnings)})
     write_csv(out / "results.csv", listed, list(listed[0]))
     write_json(out / "metrics.json", findings)
@@ -95,7 +95,7 @@ def _assess(model: Model, rows: Sequence[Row], answers: str, problems: Problems,
     assessed = {}
     progress.begin("Predicting", len(rows))
     for row in rows:
-        with problems.gathering():
+        with problems.collecting():
             case, output = model.predictor.assess(row, answers, model.networks)
             assessed[case] = output
         progress.advance()

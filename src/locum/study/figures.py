@@ -8,7 +8,7 @@ import numpy as np
 
 from locum import __version__
 from locum.cohort.patients import Case, Patients
-from locum.cohort.table import LeftOut, folded_value
+from locum.cohort.table import LeftOut, normalised_value
 from locum.evidence.estimates import RESAMPLES, Outcomes, estimate
 from locum.report.pages import RUN_FORMAT
 from locum.tasks.contract import Chart, Cohorts, Json, Scorer
@@ -51,7 +51,7 @@ def describe_subgroups(
     for column in columns:
         by_value = defaultdict(list)
         for index, case in enumerate(cases):
-            by_value[folded_value(case.row[column])].append(index)
+            by_value[normalised_value(case.row[column])].append(index)
         groups: dict[str, list[int]] = defaultdict(list)
         for _, members in sorted(by_value.items()):
             name = cases[members[0]].row[column] or "(empty)"

@@ -16,7 +16,7 @@ from locum.study.shortcuts import find_shortcuts
 from locum.study.study import Study
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Chart, Json
-from locum.training.processes import describe
+from locum.training.processes import describe_hardware
 
 CURVE_POINTS = 25  # For each stage.
 TESTS = {
@@ -96,7 +96,7 @@ def reading_notices(study: Study) -> list[tuple[Row, str, str]]:
         for case in cases
         for each in case.signatures.items()
     )
-    return list(dict.fromkeys((row, column, notice) for row, column, scan in scans for notice in scan.traits.notices))
+    return list(dict.fromkeys((row, column, notice) for row, column, scan in scans for notice in scan.stats.notices))
 
 
 def _chain(stage: Stage) -> list[Stage]:
@@ -131,7 +131,7 @@ def _methods(study: Study, plan: Plan, trained: Trained, has_comparisons: bool) 
     steps = ", ".join(dict.fromkeys(f"{stage.stream} {count:,}" for stage, count in plan.steps.items() if count))
     sentences = [
         f"Models were trained with Locum {__version__} ({study.settings.preset} preset, seed {study.settings.seed}) on"
-        f" {describe(study.fabric)}.",
+        f" {describe_hardware(study.fabric)}.",
         study.experiment.methods(study.stages),
         *dict.fromkeys(note for records in trained.records.values() for each in records for note in each.notes),
     ]

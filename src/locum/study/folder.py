@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from locum import __version__
-from locum.cohort.output import create, write_csv, write_json
+from locum.cohort.output import create_folder, write_csv, write_json
 from locum.cohort.patients import Case
-from locum.cohort.table import folded
+from locum.cohort.table import normalised_name
 from locum.errors import InputError
 from locum.evidence.estimates import Outcomes
-from locum.files import write_bytes, writing_to
+from locum.files import handle_write_errors, write_bytes
 from locum.model.familiarity import Ranges, ranges_of
 from locum.model.manifest import CARD, MANIFEST, Manifest, SeenScans, network_file, read_manifest
 from locum.model.pytorch import load_network
@@ -32,7 +32,7 @@ from locum.study.study import Study
 from locum.tasks import find_task
 from locum.tasks.arms import Arm, in_order
 from locum.tasks.contract import Json, Tested
-from locum.training.weights import as_bytes
+from locum.training.weights import safetensors_bytes
 
 
 def write_out_of_fold(study: Study, outcomes: Mapping[Arm, Outcomes]) -> None:
@@ -65,14 +65,16 @@ def write_model(study: Study, arm: Arm, decision: Json, findings: Json, progress
         seen_before=[each for first in initial_models(study.settings) for each in (first.seen, *first.seen_before)],
         familiar=_familiar([case for name in arm.stage.cohorts for case in seen.get(name, [])]),
     )
-    create(draft)
+    create_folder(draft)
     for fold in range(manifest.networks):
-        write_bytes(network_file(draft, fold), as_bytes(Networks(study, Split(0, fold))[arm.stage].state_dict()))
+        write_bytes(
+            network_file(draft, fold), safetensors_bytes(Networks(study, Split(0, fold))[arm.stage].state_dict())
+        )
     write_json(draft / MANIFEST, manifest.model_dump())
     is_same = _holds_the_same(model, draft)
     card = (model if is_same else draft) / CARD
     write_model_card(card, findings, find_task(study.task).predictor(manifest.description))
-    with writing_to(model):
+    with handle_write_errors(model):
         if is_same:
             shutil.rmtree(draft)
             return manifest
@@ -98,8 +100,8 @@ def _familiar(cases: Sequence[Case]) -> dict[str, Ranges]:
     by_column = defaultdict(list)
     for case in (case for case in cases if case.row.table == cases[0].row.table):
         for column, each in case.signatures.items():
-            by_column[folded(column)].append(each.traits)
-    return {column: ranges_of(traits) for column, traits in by_column.items()}
+            by_column[normalised_name(column)].append(each.stats)
+    return {column: ranges_of(stats) for column, stats in by_column.items()}
 
 
 def write_gallery(study: Study, manifest: Manifest, trained: Trained, outcomes: Mapping[Arm, Outcomes]) -> None:

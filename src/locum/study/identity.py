@@ -9,8 +9,8 @@ from typing import Any
 
 from locum import __version__
 from locum.cohort.patients import Case
-from locum.cohort.table import folded, folded_value
-from locum.errors import InputError, listed
+from locum.cohort.table import normalised_name, normalised_value
+from locum.errors import InputError, quoted_list
 from locum.images.masks import read_mask
 from locum.images.signature import content_digest
 from locum.progress import Progress
@@ -35,7 +35,7 @@ def read_contents(experiment: Experiment, progress: Progress) -> Contents:
                 path = row.path(column)
                 found[column] = content_digest(read_mask(path)) if column in read.masks else _file_digest(path)
         found |= {column: each.content for column, each in case.signatures.items()}
-        return {folded(column): sha256(text.encode()).hexdigest()[:DIGITS] for column, text in found.items()}
+        return {normalised_name(column): sha256(text.encode()).hexdigest()[:DIGITS] for column, text in found.items()}
 
     cases = list(dict.fromkeys(case for cohort in experiment.cohorts.values() for case in cohort))
     return dict(zip(cases, progress.in_parallel("Fingerprinting", look, cases), strict=True))
@@ -59,7 +59,7 @@ def identify_settings(task: str, settings: StudySettings) -> Json:
 def identify_data(study: Study, contents: Contents) -> Json:
     def of(case: Case) -> Json:
         fold = {"fold": study.splits.fold(case)} if study.settings.split_by else {}
-        return contents[case] | fold | {"patient id": folded_value(case.row.patient), "label": case.stratum}
+        return contents[case] | fold | {"patient id": normalised_value(case.row.patient), "label": case.stratum}
 
     return {name: [[case.row.case, of(case)] for case in cases] for name, cases in study.experiment.cohorts.items()}
 
@@ -97,9 +97,9 @@ def _changed_data(earlier: Json, now: Json) -> Iterator[str]:
         found = []
         for words, one, other in (("gained", after, before), ("lost", before, after)):
             if names := [name for name in one if name not in other]:
-                found.append(f"The cohort '{cohort}' has {words} {listed(names)}.")
+                found.append(f"The cohort '{cohort}' has {words} {quoted_list(names)}.")
         for name in (name for name in after if name in before):
             cells = {*before[name], *after[name]}
             if changed := sorted(cell for cell in cells if before[name].get(cell) != after[name].get(cell)):
-                found.append(f"Case {name} has changed in {listed(changed)}.")
+                found.append(f"Case {name} has changed in {quoted_list(changed)}.")
         yield from found or [f"The cases of the cohort '{cohort}' are in another order."]

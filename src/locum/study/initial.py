@@ -6,7 +6,7 @@ from locum.errors import InputError
 from locum.model.manifest import Manifest, checking, find_model, read_manifest
 from locum.study.study import Study
 from locum.tasks import find_task
-from locum.tasks.settings import EncoderSettings, StudySettings, TaughtSettings
+from locum.tasks.settings import EncoderSettings, StudySettings, TeacherSettings
 from locum.training.weights import is_model
 
 INHERITED = ("network", "width", "depth")
@@ -15,7 +15,7 @@ INHERITED = ("network", "width", "depth")
 def initial_models(settings: StudySettings) -> list[Manifest]:
     sources = (settings.weights, settings.teacher_weights)
     models = [_pretrained(Path(source)) for source in sources if source and is_model(source)]
-    if isinstance(settings, TaughtSettings) and settings.teacher_model:
+    if isinstance(settings, TeacherSettings) and settings.teacher_model:
         models.append(read_manifest(settings.teacher_model))
     return models
 
@@ -38,7 +38,7 @@ def with_initial_settings(task: str, settings: StudySettings) -> StudySettings:
         inherited = {name: plan[name] for name in INHERITED if name in type(settings).model_fields}
         inherited |= {"size": plan["shape"]} if plan["network"] == "vit" and "network" in inherited else {}
         given = inherited | given | {"weights": settings.init, "init": None}
-    if isinstance(settings, TaughtSettings) and settings.teacher_model:
+    if isinstance(settings, TeacherSettings) and settings.teacher_model:
         given["teacher_model"] = folder = find_model(settings.teacher_model)
         if (teacher := read_manifest(folder)).task != task or teacher.runtime != "pytorch":
             raise InputError(f"--teacher-model {folder} is of another task, or is an export. Give a {task} model.")

@@ -15,32 +15,32 @@ from pydantic import ConfigDict, TypeAdapter
 
 from locum.cohort.output import file_stem
 from locum.cohort.patients import Case
-from locum.files import locked, read_sealed, seal_of, write_sealed
+from locum.files import file_lock, read_checksummed, stored_checksum, write_checksummed
 from locum.networks.arrays import as_function
 from locum.study.splits import Split
 from locum.study.stages import Networks, stage_file
 from locum.study.study import Study
 from locum.tasks.arms import Arm
-from locum.training.hardware import minding_memory
+from locum.training.hardware import handle_oom
 
-CASES_A_FILE = 8
+CASES_PER_FILE = 8
 
 
 def score_arm(study: Study, arm: Arm, split: Split) -> None:
     """The processes deal out the files between them, so each case is scored once."""
     networks, fabric = Networks(study, split), study.fabric
     for path, cases in list(_parts(study, arm, split))[fabric.global_rank :: fabric.world_size]:
-        with locked(path.with_suffix(".lock")), minding_memory():
-            if read_sealed(path) is None:
+        with file_lock(path.with_suffix(".lock")), handle_oom():
+            if read_checksummed(path) is None:
                 outputs = study.experiment.outputs(arm, as_function(networks[arm.stage]), cases)
-                write_sealed(path, zlib.compress(json.dumps(list(outputs), default=_encoded).encode(), 1))
+                write_checksummed(path, zlib.compress(json.dumps(list(outputs), default=_encoded).encode(), 1))
 
 
 def read_outputs(study: Study, arm: Arm, split: Split) -> dict[Case, Any] | None:
     """None unless all are there."""
     outputs: dict[Case, Any] = {}
     for path, cases in _parts(study, arm, split):
-        if (content := read_sealed(path)) is None:
+        if (content := read_checksummed(path)) is None:
             return None
         plain = json.loads(zlib.decompress(content), object_hook=_decoded)
         outputs |= zip(cases, _adapter(study.experiment.output_type).validate_python(plain), strict=True)
@@ -50,9 +50,11 @@ def read_outputs(study: Study, arm: Arm, split: Split) -> dict[Case, Any] | None
 def _parts(study: Study, arm: Arm, split: Split) -> Iterator[tuple[Path, Sequence[Case]]]:
     """The names hold the network's checksum, so a stage that is trained again is scored again."""
     cases = study.splits.test(arm.cohort, split) if study.splits.tests else study.experiment.validation_cases()
-    name = f"{split.repeat}-{split.fold}-{file_stem(arm.name)}-{seal_of(stage_file(study, arm.stage, split))[:12]}"
-    for start in range(0, len(cases), CASES_A_FILE):
-        yield study.work / "outputs" / name / str(start), cases[start : start + CASES_A_FILE]
+    name = (
+        f"{split.repeat}-{split.fold}-{file_stem(arm.name)}-{stored_checksum(stage_file(study, arm.stage, split))[:12]}"
+    )
+    for start in range(0, len(cases), CASES_PER_FILE):
+        yield study.work / "outputs" / name / str(start), cases[start : start + CASES_PER_FILE]
 
 
 @cache

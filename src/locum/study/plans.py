@@ -8,7 +8,7 @@ from pathlib import Path
 from locum import __version__
 from locum.cohort.output import read_versioned, require_unused, write_json
 from locum.errors import InputError
-from locum.files import locked, partial_of
+from locum.files import file_lock, partial_path
 from locum.progress import Progress
 from locum.report.pages import RUN_FORMAT
 from locum.study.identity import require_same
@@ -16,7 +16,7 @@ from locum.study.planner import Plan, Scale, make_plan, scaled_plan
 from locum.study.study import WORK, Study
 from locum.tasks.arms import in_order
 from locum.tasks.contract import Json
-from locum.training.processes import by_first, describe
+from locum.training.processes import describe_hardware, run_on_rank_zero
 
 PLAN, LOCK = "plan.json", "plan.lock"
 LIBRARIES = ("torch", "torchvision", "timm", "lightning-fabric", "monai", "numpy", "scipy", "scikit-image")
@@ -31,7 +31,7 @@ def earlier_plan(out: Path) -> Json | None:
         plan = read_versioned(out / PLAN, RUN_FORMAT, "Choose another --out.")
         if "identity" in plan:
             return plan
-    if out.is_file() or not names <= {Path(WORK), Path(WORK, LOCK), partial_of(Path(PLAN))}:
+    if out.is_file() or not names <= {Path(WORK), Path(WORK, LOCK), partial_path(Path(PLAN))}:
         require_unused(out)
     return None
 
@@ -42,7 +42,7 @@ def settle_plan(study: Study, identity: Json, started: float, progress: Progress
     def write() -> None:
         is_new = not out.exists()
         try:
-            with locked(study.work / LOCK, progress):
+            with file_lock(study.work / LOCK, progress):
                 if earlier := earlier_plan(out):
                     require_same(out, earlier["identity"], identity)
                 plan = scaled_plan(study, Scale(**earlier["scale"])) if earlier else make_plan(study, started, progress)
@@ -55,7 +55,7 @@ def settle_plan(study: Study, identity: Json, started: float, progress: Progress
                         folder.rmdir()
             raise
 
-    by_first(study.fabric, write)
+    run_on_rank_zero(study.fabric, write)
     return scaled_plan(study, Scale(**read_versioned(out / PLAN, RUN_FORMAT, "")["scale"]))
 
 
@@ -71,7 +71,7 @@ def _content(study: Study, plan: Plan, identity: Json, earlier: Json) -> Json:
         "steps": earlier.get("steps", {}) | {stage.name: count for stage, count in plan.steps.items()},
         "scale": asdict(plan.scale),
         "estimated_seconds": plan.seconds,
-        "hardware": describe(study.fabric),
+        "hardware": describe_hardware(study.fabric),
         "versions": {"locum": __version__} | {name: version(name) for name in LIBRARIES},
         "folds": [
             {name: {case.row.case: splits.fold(case, repeat) for case in splits.cohorts[name]} for name in scored}

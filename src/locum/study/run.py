@@ -9,7 +9,7 @@ from typing import Any
 from locum.cohort.cache import Cache
 from locum.cohort.output import write_json
 from locum.errors import Problems
-from locum.files import locked
+from locum.files import file_lock
 from locum.model.manifest import Location
 from locum.progress import Progress, duration
 from locum.report.pages import write_report
@@ -27,8 +27,8 @@ from locum.study.study import Study, choose_arms
 from locum.tasks import find_task
 from locum.tasks.contract import Json
 from locum.tasks.settings import StudySettings
-from locum.training.hardware import find_device, minding_memory
-from locum.training.processes import describe, is_first, make_fabric, minding_peers
+from locum.training.hardware import find_device, handle_oom
+from locum.training.processes import describe_hardware, handle_lost_process, is_rank_zero, make_fabric
 
 CACHE = "locum-cache"
 
@@ -69,15 +69,15 @@ def train(
 
 def run_study(task: str, settings: StudySettings, progress: Progress, started: float, note: str = "") -> Run:
     """`started` is when the budget began, by the monotonic clock. A `note` goes at the top of the report."""
-    progress = progress if is_first() else Progress()
-    with minding_peers(), minding_memory():
+    progress = progress if is_rank_zero() else Progress()
+    with handle_lost_process(), handle_oom():
         study = open_study(task, settings, progress)
         plan = prepare_study(study, started, progress)
         _announce(study, plan, progress)
         train_arms(study, plan, progress)
         if not study.fabric.is_global_zero:
             return Run(settings.out, {})
-        with locked(study.work / "report.lock", progress):
+        with file_lock(study.work / "report.lock", progress):
             trained, unfinished = collect(study)
             if unfinished:
                 progress.say(f"Still to finish: fold {', '.join(map(str, unfinished))}. The last writes the report.")
@@ -87,18 +87,18 @@ def run_study(task: str, settings: StudySettings, progress: Progress, started: f
 def open_study(task: str, settings: StudySettings, progress: Progress) -> Study:
     problems, earlier = Problems(), None
     settings = with_initial_settings(task, settings)
-    with problems.gathering():
+    with problems.collecting():
         earlier = earlier_plan(settings.out)
-    with problems.gathering():
+    with problems.collecting():
         hardware = "gpu" if find_device(settings.device).type == "cuda" else "cpu"
         planned_for = earlier["settings"]["plan_for"] if earlier else hardware
         settings = settings.model_copy(update={"plan_for": settings.plan_for or planned_for})
     if earlier:
         require_same(settings.out, earlier["identity"], {"settings": identify_settings(task, settings)})
     experiment = find_task(task).experiment(settings, problems, progress)
-    with problems.gathering():
+    with problems.collecting():
         arms = choose_arms(experiment.arms, settings.arms, earlier["arms"] if earlier else ())
-    with problems.gathering():
+    with problems.collecting():
         splits = Splits.of(experiment, settings)
     problems.raise_any()
     study = Study(task, settings, experiment, arms, splits, make_fabric(settings.device, settings.precision))
@@ -149,4 +149,6 @@ def _announce(study: Study, plan: Plan, progress: Progress) -> None:
     for notice, count in Counter(notice for *_, notice in reading_notices(study)).items():
         progress.say(f"Notice for {count} scan(s): {notice} (see cases.html).")
     estimate = f" It should take about {duration(plan.seconds)}." if plan.seconds else ""
-    progress.say(f"Training {', '.join(arm.name for arm in study.arms)} on {describe(study.fabric)}.{estimate}")
+    progress.say(
+        f"Training {', '.join(arm.name for arm in study.arms)} on {describe_hardware(study.fabric)}.{estimate}"
+    )

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from locum.cohort.patients import Case
-from locum.cohort.table import folded_value
-from locum.evidence.shortcuts import guess_labels
+from locum.cohort.table import normalised_value
+from locum.evidence.shortcuts import shortcut_aucs
 from locum.tasks.contract import Json
 
 SITE = "site"
@@ -15,17 +15,17 @@ SITE = "site"
 def find_shortcuts(cases: Sequence[Case], patients: Mapping[Case, int]) -> Json:
     """The cases' strata are their labels. Only the columns that every case has are looked at."""
     columns = [column for column in cases[0].signatures if all(column in case.signatures for case in cases)]
-    traits = [[case.signatures[column].traits for column in columns] for case in cases]
+    stats = [[case.signatures[column].stats for column in columns] for case in cases]
     facts = {
-        "spacing": np.log([[each.spacing or (1, 1, 1) for each in row] for row in traits]),
-        "size": np.log([[each.shape for each in row] for row in traits]),
-        "mean intensity": np.arcsinh([[each.mean for each in row] for row in traits]),
+        "spacing": np.log([[each.spacing or (1, 1, 1) for each in row] for row in stats]),
+        "size": np.log([[each.shape for each in row] for row in stats]),
+        "mean intensity": np.arcsinh([[each.mean for each in row] for row in stats]),
     }
-    sites = np.array([folded_value(case.row[SITE]) for case in cases])
+    sites = np.array([normalised_value(case.row[SITE]) for case in cases])
     facts = {name: values.reshape(len(cases), -1) for name, values in facts.items() if columns}
     facts[SITE] = (sites[:, None] == np.unique(sites)).astype(float)
     labels, people = np.array([case.stratum for case in cases]), np.array([patients[case] for case in cases])
-    figures = guess_labels(facts, labels, people)
+    figures = shortcut_aucs(facts, labels, people)
     found = {name: each for name, each in figures.items() if each["value"] is not None and each["low"] > 0.5}
     return {"found": bool(found), "summary": _summary(figures, found), "auc": figures}
 

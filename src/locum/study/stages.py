@@ -12,18 +12,18 @@ import torch
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from locum.errors import StorageError, located
-from locum.files import locked, partial_of, read_sealed, write_sealed
-from locum.interruption import Stopped, stopping_later
+from locum.errors import StorageError, error_location
+from locum.files import file_lock, partial_path, read_checksummed, write_checksummed
+from locum.interruption import Stopped, defer_signals
 from locum.progress import Progress
 from locum.study.planner import Plan
 from locum.study.splits import Split
 from locum.study.study import Study
 from locum.tasks.arms import Stage
-from locum.training.hardware import minding_memory, placed
-from locum.training.loop import Training
-from locum.training.processes import by_first, in_any
-from locum.training.weights import as_bytes
+from locum.training.hardware import handle_oom, to_device
+from locum.training.loop import Trainer
+from locum.training.processes import any_process, run_on_rank_zero
+from locum.training.weights import safetensors_bytes
 
 CHECKPOINT_SECONDS = 30.0
 RECORD = "/record"  # No tensor of a network has such a name.
@@ -42,7 +42,7 @@ def stage_file(study: Study, stage: Stage, split: Split, ending: str = "network"
 
 
 def read_stage(path: Path) -> tuple[dict[str, Tensor], Record] | None:
-    if (content := read_sealed(path)) is None:
+    if (content := read_checksummed(path)) is None:
         return None
     tensors = load(content)
     return tensors, Record(**json.loads(tensors.pop(RECORD).numpy().tobytes()))
@@ -50,7 +50,7 @@ def read_stage(path: Path) -> tuple[dict[str, Tensor], Record] | None:
 
 def _write_stage(path: Path, tensors: Mapping[str, Tensor], record: Record) -> None:
     encoded = torch.frombuffer(bytearray(json.dumps(asdict(record)).encode()), dtype=torch.uint8)
-    write_sealed(path, as_bytes({**tensors, RECORD: encoded}))
+    write_checksummed(path, safetensors_bytes({**tensors, RECORD: encoded}))
 
 
 class Networks(dict[Stage, nn.Module]):
@@ -65,27 +65,27 @@ class Networks(dict[Stage, nn.Module]):
             raise StorageError(f"{path} was damaged or removed just now. Run the same command again, to mend it.")
         network = self._study.experiment.network(stage)
         network.load_state_dict(stored[0])
-        self[stage] = placed(network, self._study.fabric.device)
+        self[stage] = to_device(network, self._study.fabric.device)
         return network
 
 
 def finish_stage(study: Study, stage: Stage, split: Split, plan: Plan, progress: Progress) -> None:
     path, fabric = stage_file(study, stage, split), study.fabric
     checkpoint = stage_file(study, stage, split, "checkpoint")
-    with locked(stage_file(study, stage, split, "lock"), progress) if fabric.is_global_zero else nullcontext():
-        if in_any(fabric, fabric.is_global_zero and read_sealed(path) is None)[0]:
+    with file_lock(stage_file(study, stage, split, "lock"), progress) if fabric.is_global_zero else nullcontext():
+        if any_process(fabric, fabric.is_global_zero and read_checksummed(path) is None)[0]:
             if path.exists():
                 progress.say(f"{path} is damaged, so that stage is trained again.")
             with _in_stage(stage, split):
                 _train(study, stage, split, plan, progress)
         if fabric.is_global_zero:
-            for leftover in (checkpoint, partial_of(checkpoint)):
+            for leftover in (checkpoint, partial_path(checkpoint)):
                 leftover.unlink(missing_ok=True)
 
 
 @contextmanager
 def _in_stage(stage: Stage, split: Split) -> Iterator[None]:
-    with located(f"Stage '{stage.name}', fold {split.fold}"), minding_memory():
+    with error_location(f"Stage '{stage.name}', fold {split.fold}"), handle_oom():
         yield
 
 
@@ -100,13 +100,13 @@ def _train(study: Study, stage: Stage, split: Split, plan: Plan, progress: Progr
     def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
         parted = [f"To fit the memory, batches of '{stage.name}' were taken in {training.parts} parts."]
         record = Record(training.losses, monotonic() - began, [*training.lesson.notes, *parted * (training.parts > 1)])
-        by_first(fabric, lambda: _write_stage(path, tensors, record))
+        run_on_rank_zero(fabric, lambda: _write_stage(path, tensors, record))
 
     saved = monotonic()
-    with stopping_later() as signals:
+    with defer_signals() as signals:
         for _ in training:
             progress.advance(worth, f"Training {label}")
-            must_stop, is_due = in_any(fabric, bool(signals), monotonic() - saved >= CHECKPOINT_SECONDS)
+            must_stop, is_due = any_process(fabric, bool(signals), monotonic() - saved >= CHECKPOINT_SECONDS)
             if must_stop or is_due:
                 save(checkpoint, training.state())
                 saved = monotonic()
@@ -116,7 +116,7 @@ def _train(study: Study, stage: Stage, split: Split, plan: Plan, progress: Progr
         save(stage_file(study, stage, split), training.lesson.result.state_dict())
 
 
-def _resume(training: Training, checkpoint: Path, label: str, progress: Progress) -> float:
+def _resume(training: Trainer, checkpoint: Path, label: str, progress: Progress) -> float:
     """Gives the seconds that were spent before."""
     if stored := read_stage(checkpoint):
         training.restore(stored[0])

@@ -13,7 +13,7 @@ from locum.study.splits import Split, Splits
 from locum.tasks.arms import Arm, Stage, in_order
 from locum.tasks.contract import Experiment
 from locum.tasks.settings import StudySettings
-from locum.training.loop import Training, seed_from
+from locum.training.loop import Trainer, seed_from
 
 WORK = "stages"
 
@@ -61,9 +61,9 @@ class Study:
     def times_trained(self, stage: Stage) -> int:
         return 1 if stage.once else len(self.own_splits)
 
-    def begin(self, stage: Stage, split: Split, steps: int, trained: Mapping[Stage, nn.Module]) -> Training:
+    def begin(self, stage: Stage, split: Split, steps: int, trained: Mapping[Stage, nn.Module]) -> Trainer:
         split = self.splits.all[0] if stage.once else split
         seed = seed_from(self.settings.seed, stage.stream, split.repeat, split.fold)
         torch.manual_seed(seed)
         lesson = self.experiment.lesson(stage, self.splits.training(stage, split), trained)
-        return Training(lesson, steps, seed, self.fabric)
+        return Trainer(lesson, steps, seed, self.fabric)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from locum.progress import Progress
     from locum.tasks.arms import Arm, Stage
     from locum.tasks.settings import StudySettings
-    from locum.training.loop import Lesson
+    from locum.training.loop import TrainSpec
 
 Network = Callable[..., Sequence["np.ndarray"]]
 Cohorts = Mapping[str, Sequence["Case"]]
@@ -131,7 +131,7 @@ class Experiment(ABC):
         """The stage's result, before any training."""
 
     @abstractmethod
-    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> TrainSpec:
         """`training` holds only cases that the stage may see, and `trained` the networks of the stages it needs."""
 
     def validation_cases(self) -> Sequence[Case]:
@@ -164,13 +164,13 @@ class Experiment(ABC):
 
 
 @dataclass(frozen=True)
-class Free:
+class DynamicAxis:
     """An axis of a network's input that may have any multiple of this length."""
 
     multiple: int = 1
 
 
-Shape = Sequence[int | Free]
+Shape = Sequence[int | DynamicAxis]
 
 
 @dataclass(frozen=True)

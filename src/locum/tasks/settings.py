@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from locum.cohort.table import folded
+from locum.cohort.table import normalised_name
 from locum.errors import InputError, suggestion
 
 
@@ -65,7 +65,7 @@ class StudySettings(BaseModel):
             raise ValueError("--minutes and --steps both set the length of training. Give one.")
         if self.split_by and "folds" in self.model_fields_set:
             raise ValueError("--split-by and --folds both set the folds. Give one.")
-        if self.split_by and folded(self.split_by) not in map(folded, self.subgroups):
+        if self.split_by and normalised_name(self.split_by) not in map(normalised_name, self.subgroups):
             self.subgroups = [*self.subgroups, self.split_by]
         if self.folds == 1 and self.repeats > 1:
             raise ValueError("--repeats needs --folds 2 or more.")
@@ -121,7 +121,7 @@ class EncoderSettings(StudySettings):
         return self
 
 
-class TaughtSettings(StudySettings):
+class TeacherSettings(StudySettings):
     """Of a task with a teacher."""
 
     teacher_model: Path | None = option(None, "MODEL", "A teacher that was trained on other patients.", "Teacher")

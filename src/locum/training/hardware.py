@@ -36,7 +36,7 @@ def uses_bf16(device: torch.device, precision: str) -> bool:
     return has_fast_bf16(device) if precision == "auto" else precision == "bf16"
 
 
-def placed(network: nn.Module, device: torch.device) -> nn.Module:
+def to_device(network: nn.Module, device: torch.device) -> nn.Module:
     """On the device, with its filters in the layout that convolves fastest."""
     unstride_narrow_shortcuts(network)
     for parameter in network.to(device).parameters():
@@ -46,7 +46,7 @@ def placed(network: nn.Module, device: torch.device) -> nn.Module:
 
 
 @contextmanager
-def minding_memory() -> Iterator[None]:
+def handle_oom() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -15,8 +15,8 @@ from lightning_fabric import Fabric
 from torch import Tensor, nn
 
 from locum.errors import InputError
-from locum.training.hardware import placed
-from locum.training.processes import summed
+from locum.training.hardware import to_device
+from locum.training.processes import all_reduce_sum
 
 Batch = dict[str, Tensor]  # Each has a row for each example.
 Loss = Callable[[nn.Module, Batch, float], Tensor]  # Of the network, a batch and the share of the stage done.
@@ -25,7 +25,7 @@ VALIDATIONS = 10
 
 
 @dataclass(frozen=True)
-class Update:
+class OptimizerSpec:
     """One network learning from one loss, with AdamW (Adam, at no weight decay)."""
 
     network: nn.Module
@@ -42,18 +42,18 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainSpec:
     """What a stage does at each step: draw a batch, augment it, and apply each update in turn (a GAN has two)."""
 
     draw: Callable[[np.random.Generator], Mapping[str, np.ndarray]]
     augment: Callable[[Batch], Batch]
-    updates: Sequence[Update]
+    updates: Sequence[OptimizerSpec]
     result: nn.Module
     validation_error: Callable[[torch.device], float] | None = None  # If given, the weights with the least are kept.
     notes: Sequence[str] = ()  # Sentences for the methods, on what was decided from this fold's cases.
 
     @classmethod
-    def none_for(cls, network: nn.Module) -> "Lesson":
+    def none_for(cls, network: nn.Module) -> "TrainSpec":
         return cls(lambda random: {}, lambda batch: batch, [], network)
 
 
@@ -62,10 +62,10 @@ def seed_from(*parts: str | int) -> int:
     return zlib.crc32(repr(parts).encode())
 
 
-class Training:
+class Trainer:
     """A lesson under way. All chance follows from the seed, the step and the process, so its `state` is all of it."""
 
-    def __init__(self, lesson: Lesson, steps: int, seed: int, fabric: Fabric) -> None:
+    def __init__(self, lesson: TrainSpec, steps: int, seed: int, fabric: Fabric) -> None:
         self.lesson, self.steps, self.losses = lesson, steps, list[float]()
         self._seed, self._fabric = seed, fabric
         lesson.result.to(fabric.device)
@@ -134,7 +134,7 @@ class Training:
                 if fabric.world_size > 1 or 2 * self.parts > min(map(len, batch.values())):
                     raise
                 self.parts *= 2
-        means = (summed(fabric, torch.stack(losses)) / fabric.world_size).tolist()
+        means = (all_reduce_sum(fabric, torch.stack(losses)) / fabric.world_size).tolist()
         if not all(map(math.isfinite, means)):
             raise InputError(
                 f"the loss is not finite at step {step + 1}. Go on with --precision fp32, or start a new --out with a"
@@ -179,8 +179,8 @@ def _within(part: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{part}/{name}": tensor for name, tensor in tensors.items()}
 
 
-def _set_up(update: Update, fabric: Fabric) -> tuple[nn.Module, torch.optim.Optimizer]:
-    network = placed(update.network, fabric.device).train()
+def _set_up(update: OptimizerSpec, fabric: Fabric) -> tuple[nn.Module, torch.optim.Optimizer]:
+    network = to_device(update.network, fabric.device).train()
     optimiser = torch.optim.AdamW(
         network.parameters(),
         update.learning_rate,

@@ -22,7 +22,7 @@ def feature_distance(features: Tensor, taught: Tensor) -> Tensor:
     return (features - taught).abs().mean(dim=1)
 
 
-def mean_over(values: Tensor, counted: Tensor) -> Tensor:
+def masked_mean(values: Tensor, counted: Tensor) -> Tensor:
     """The mean of the counted values, and zero if there are none."""
     return (values * counted).sum() / counted.sum().clamp(min=1)
 
@@ -30,10 +30,10 @@ def mean_over(values: Tensor, counted: Tensor) -> Tensor:
 def masked_error(predicted: Tensor, patches: Tensor, visible: Tensor) -> Tensor:
     """The mean squared error over hidden patches. `visible` lists the others, as batch × count."""
     error = (predicted - patches).square().mean(dim=2)
-    return mean_over(error, torch.ones_like(error).scatter(1, visible, 0))
+    return masked_mean(error, torch.ones_like(error).scatter(1, visible, 0))
 
 
-def dice_and_entropy(logits: Tensor, labels: Tensor, unknown: int) -> Tensor:
+def dice_ce_loss(logits: Tensor, labels: Tensor, unknown: int) -> Tensor:
     """Cross-entropy plus 1 − soft Dice over the foreground classes, on the voxels whose label is known.
 
     Dice is taken over the whole batch, since most patches hold none of a small lesion.
@@ -58,7 +58,7 @@ def adversarial_loss(logits: Tensor, *, is_real: bool) -> Tensor:
     return functional.softplus(-logits.float() if is_real else logits.float()).mean()
 
 
-def layer_transfer(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
+def layer_distillation_loss(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
     """Cross-entropy between the logits, which come first, plus the mean squared error of each further layer."""
     entropy = -(teacher[0].float().softmax(dim=1) * student[0].float().log_softmax(dim=1)).sum(dim=1).mean()
     errors = (functional.mse_loss(ours, theirs) for ours, theirs in zip(student[1:], teacher[1:], strict=True))

@@ -18,7 +18,7 @@ from locum.training.hardware import find_device, uses_bf16
 PATIENCE = timedelta(days=2)  # The first process may wait for another job's stage. A dead peer is noticed at once.
 
 
-def launched() -> tuple[int, int]:
+def count_processes() -> tuple[int, int]:
     """The processes, and their nodes. SLURM sets a step's counts only under srun, unlike a job's."""
     if "LOCAL_WORLD_SIZE" in os.environ:
         processes = int(os.environ["WORLD_SIZE"])
@@ -30,7 +30,7 @@ def launched() -> tuple[int, int]:
 
 def make_fabric(device_name: str, precision: str = "auto", *, alone: bool = False) -> Fabric:
     """Joins the other processes, if torchrun or srun started any and it is not to work `alone`."""
-    device, (processes, nodes) = find_device(device_name), (1, 1) if alone else launched()
+    device, (processes, nodes) = find_device(device_name), (1, 1) if alone else count_processes()
     torch.backends.cudnn.benchmark = device.type == "cuda"  # A stage's batches all have one shape.
     logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
     options: dict[str, Any] = {"devices": [device.index or 0] if device.type == "cuda" else 1}
@@ -46,7 +46,7 @@ def make_fabric(device_name: str, precision: str = "auto", *, alone: bool = Fals
     return fabric
 
 
-def describe(fabric: Fabric) -> str:
+def describe_hardware(fabric: Fabric) -> str:
     device = fabric.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
     threads = f" with {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
@@ -54,22 +54,22 @@ def describe(fabric: Fabric) -> str:
     return f"{name}{threads} in {'bf16' if 'bf16' in fabric.strategy.precision.precision else 'fp32'}"
 
 
-def is_first() -> bool:
-    return launched()[0] == 1 or int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == 0
+def is_rank_zero() -> bool:
+    return count_processes()[0] == 1 or int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == 0
 
 
-def summed(fabric: Fabric, values: Tensor) -> Tensor:
+def all_reduce_sum(fabric: Fabric, values: Tensor) -> Tensor:
     return fabric.strategy.all_reduce(values, reduce_op="sum")
 
 
-def in_any(fabric: Fabric, *flags: bool) -> list[bool]:
+def any_process(fabric: Fabric, *flags: bool) -> list[bool]:
     """Whether each flag is raised in any process, so that all act alike."""
     if fabric.world_size == 1:
         return list(flags)
-    return (summed(fabric, torch.tensor(flags, dtype=torch.float32, device=fabric.device)) > 0).tolist()
+    return (all_reduce_sum(fabric, torch.tensor(flags, dtype=torch.float32, device=fabric.device)) > 0).tolist()
 
 
-def by_first(fabric: Fabric, work: Callable[[], object]) -> None:
+def run_on_rank_zero(fabric: Fabric, work: Callable[[], object]) -> None:
     """The first process does the work, and the others wait for it."""
     if fabric.is_global_zero:
         work()
@@ -77,7 +77,7 @@ def by_first(fabric: Fabric, work: Callable[[], object]) -> None:
 
 
 @contextmanager
-def minding_peers() -> Iterator[None]:
+def handle_lost_process() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

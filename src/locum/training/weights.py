@@ -134,6 +134,6 @@ def _evenly(channels: int) -> Tensor:
     return shares / shares.sum(dim=1, keepdim=True)
 
 
-def as_bytes(tensors: Weights) -> bytes:
+def safetensors_bytes(tensors: Weights) -> bytes:
     """In safetensors' format, whose own writer is not atomic and makes a file that colleagues cannot read."""
     return save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})

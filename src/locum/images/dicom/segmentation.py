@@ -9,7 +9,7 @@ import pydicom
 from pydicom.sr.codedict import codes
 
 from locum import __version__
-from locum.files import replacing
+from locum.files import atomic_write
 from locum.images.scan import Scan
 
 # DICOM lets these be empty but not absent, and anonymisers remove them all the same.
@@ -55,7 +55,7 @@ def write_segmentation(path: Path, classes: np.ndarray, names: Sequence[str], so
         series_description="Locum mask, for research only",
         omit_empty_frames=False,
     )
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         segmentation.save_as(partial)
 
 

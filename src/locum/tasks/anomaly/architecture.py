@@ -1,7 +1,7 @@
 """Builds the generator that a study or a saved model describes."""
 
-from locum.networks.translation import Generator, StridedLevels, Uniform
-from locum.networks.unet import PretrainedLevels
+from locum.networks.translation import Generator, StridedEncoder, Uniform
+from locum.networks.unet import TimmEncoder
 from locum.tasks.anomaly.description import Architecture
 from locum.training.weights import Weights, describe_source, load_pretrained
 
@@ -14,12 +14,12 @@ def build_generator(plan: Architecture, weights: Weights | None = None) -> Gener
     if plan.network == "uniform":
         return Uniform()
     if plan.network == "plain":
-        generator = Generator(StridedLevels(channels, plan.width or WIDTH))
+        generator = Generator(StridedEncoder(channels, plan.width or WIDTH))
         if weights:
             load_pretrained(generator, weights)
         return generator
     assert plan.encoder
-    encoder = PretrainedLevels(plan.encoder, channels, plan.width)
+    encoder = TimmEncoder(plan.encoder, channels, plan.width)
     if weights:
         load_pretrained(encoder.backbone, weights)
     return Generator(encoder)

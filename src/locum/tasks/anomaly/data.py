@@ -6,8 +6,8 @@ from locum.cohort.patients import Case
 from locum.cohort.preparation import Preparation
 from locum.cohort.scans import survey_rows
 from locum.cohort.survey import Surveyed, look_at, plan_preparation, require_one_kind, survey_notes, thin_masks
-from locum.cohort.table import LeftOut, Row, Table, folded_value, read_table, with_cells
-from locum.errors import InputError, Problems, listed
+from locum.cohort.table import LeftOut, Row, Table, normalised_value, read_table, rows_with_cells
+from locum.errors import InputError, Problems, quoted_list
 from locum.images.registration import LEAST_SIDE
 from locum.progress import Progress
 from locum.tasks.anomaly.references import CONTRADICTION, marked_healthy
@@ -34,10 +34,10 @@ def read_data(settings: AnomalySettings, problems: Problems, progress: Progress)
     mask, needed = _mask_column(settings, table), [*columns, *filter(None, [settings.roi])]
     if missing := table.missing(filter(None, [*needed, mask, settings.healthy, *settings.subgroups])):
         raise InputError(*problems.found, *missing)
-    rows, left_out = with_cells(table.rows, needed, "the cases")
+    rows, left_out = rows_with_cells(table.rows, needed, "the cases")
     says: dict[Row, bool | None] = dict.fromkeys(rows)
     for row in rows:
-        with problems.gathering():
+        with problems.collecting():
             says[row] = marked_healthy(row, settings.healthy)
     known = dict.fromkeys(row for row in rows if says[row] or (mask and row[mask]))
     left_out += [LeftOut(row, "the cases", "no mask, and not marked healthy") for row in rows if row not in known]
@@ -53,7 +53,7 @@ def read_data(settings: AnomalySettings, problems: Problems, progress: Progress)
     problems.raise_any()
     if not surveyed:
         raise InputError(
-            f"{table.path} has no row with all of {listed(needed)}, and a mask or a mark as healthy. Fill them in."
+            f"{table.path} has no row with all of {quoted_list(needed)}, and a mask or a mark as healthy. Fill them in."
         )
     found = list(surveyed.values())
     if not settings.mask_slices and (thin := thin_masks(found)):
@@ -72,14 +72,14 @@ def read_data(settings: AnomalySettings, problems: Problems, progress: Progress)
     unused = [case.row for case in cases if not slices[case]]
     if len(unused) == len(cases):
         raise InputError(
-            f"No scan has a healthy slice to learn from: see the cases {listed(row.case for row in unused)}. Add scans"
+            f"No scan has a healthy slice to learn from: see the cases {quoted_list(row.case for row in unused)}. Add scans"
             " that are marked with --healthy, or whose masks have empty slices."
         )
     left_out += [LeftOut(row, "training", "no healthy slice") for row in unused]
     has_lesions = any(each.values for each in found)
     if not has_lesions:
         notes.append("No mask shows a lesion, so thresholds come from false positives on healthy scans alone.")
-    if not mask and table.has("mask") and "mask" not in map(folded_value, needed):
+    if not mask and table.has("mask") and "mask" not in map(normalised_value, needed):
         notes.append("The column 'mask' was not used. If it holds lesion masks, give --mask mask.")
     cohorts = {SCORED: cases, HEALTHY: [case for case in cases if slices[case]]}
     has_gpu = settings.plan_for == "gpu"
@@ -89,7 +89,7 @@ def read_data(settings: AnomalySettings, problems: Problems, progress: Progress)
 def _mask_column(settings: AnomalySettings, table: Table) -> str | None:
     if settings.mask or settings.healthy:
         return settings.mask
-    if table.has("mask") and folded_value(settings.roi or "") != "mask":
+    if table.has("mask") and normalised_value(settings.roi or "") != "mask":
         return "mask"
     raise InputError("Say which data are healthy: --healthy COLUMN for whole scans, --mask COLUMN for slices, or both.")
 
@@ -97,7 +97,7 @@ def _mask_column(settings: AnomalySettings, table: Table) -> str | None:
 def _registers(settings: AnomalySettings, surveyed: list[Surveyed], notes: list[str]) -> bool:
     if settings.register_scans is not None:
         return settings.register_scans
-    shapes = (scan.traits.shape for found in surveyed for scan in found.signatures.values())
+    shapes = (scan.stats.shape for found in surveyed for scan in found.signatures.values())
     if surveyed[0].kind == "volume" and min(map(min, shapes)) >= LEAST_SIDE:
         return True
     notes.append(f"Scans were not registered, since that needs volumes of {LEAST_SIDE} slices or more.")

@@ -11,8 +11,8 @@ from torch import nn
 from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case, link_patients
 from locum.cohort.preparation import pack_grids, unpack_grids
-from locum.errors import InputError, Problems, listed, located
-from locum.images.patches import whole_side
+from locum.errors import InputError, Problems, error_location, quoted_list
+from locum.images.patches import round_up_side
 from locum.progress import Progress
 from locum.tasks.anomaly import lessons
 from locum.tasks.anomaly.architecture import build_generator, describe_network
@@ -32,7 +32,7 @@ from locum.tasks.anomaly.settings import AnomalySettings
 from locum.tasks.anomaly.trials import Trials
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Tested
-from locum.training.loop import Lesson
+from locum.training.loop import TrainSpec
 from locum.training.weights import IMAGENET, Weights, choose_start, get_weights
 
 PATCH_SIDES = (32, 256)  # The least and the most.
@@ -76,7 +76,7 @@ class AnomalyExperiment(Experiment):
         self._scans, self._regions, self._own = cache, cache.part("regions"), cache.part("references")
         problems = Problems()
         if any(stage.epochs for stage in stages):
-            with problems.gathering(), located("--weights"):
+            with problems.collecting(), error_location("--weights"):
                 self._weights = get_weights(self._source)
                 build_generator(self._plan, self._weights)
         cases, data = self.cohorts[SCORED], self._data
@@ -86,7 +86,7 @@ class AnomalyExperiment(Experiment):
         self._grids = {case: unpack_grids(cache.part("grids")[case]) for case in cases}  # Cropped, and own.
         self._healthy_areas = {case: np.array(cache.part("healthy")[case]) for case in cases}
         widths = [max(cropped.shape[1:]) for cropped, *_ in self._grids.values()]
-        self._side = int(np.clip(whole_side(self._preset.patch_share * np.median(widths)), *PATCH_SIDES))
+        self._side = int(np.clip(round_up_side(self._preset.patch_share * np.median(widths)), *PATCH_SIDES))
 
     def _prepared(self, case: Case) -> dict[str, np.ndarray]:
         preparation = self._data.preparation
@@ -120,7 +120,7 @@ class AnomalyExperiment(Experiment):
             lacking = [case.row.case for case in cases if case not in patient]
             raise InputError(
                 f"Training needs healthy slices of two patients, and a fold has those of {count}"
-                + (f": {listed(lacking)} have none inside their regions" if lacking else "")
+                + (f": {quoted_list(lacking)} have none inside their regions" if lacking else "")
                 + ". Add healthy scans, or raise --folds."
             )
         held = np.random.default_rng(self._settings.seed).permutation(count)[: math.ceil(VALIDATION_SHARE * count)]
@@ -132,10 +132,10 @@ class AnomalyExperiment(Experiment):
     def network(self, stage: Stage) -> nn.Module:
         return build_generator(self._architecture(stage), self._weights)
 
-    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> TrainSpec:
         plan, generator = self._architecture(stage), self.network(stage)
         if not stage.epochs:
-            return Lesson.none_for(generator)
+            return TrainSpec.none_for(generator)
         fitted, validation = (
             HealthyPatches(
                 self._scans, self._regions, {case: self._healthy_areas[case] for case in part}, self._side, plan.context

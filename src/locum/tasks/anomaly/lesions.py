@@ -3,7 +3,7 @@
 import numpy as np
 from nibabel.affines import apply_affine
 
-from locum.evidence.segmentation import components
+from locum.evidence.segmentation import connected_components
 from locum.images.scan import Scan
 from locum.tasks.contract import Json
 from locum.tasks.masks import volume_ml
@@ -13,7 +13,7 @@ COLUMNS = ("lesion", "voxels", "volume_ml", "x", "y", "z", "confidence")
 
 def list_lesions(mask: np.ndarray, score: np.ndarray, target: Scan) -> list[Json]:
     """Most confident first. A centre is in RAS mm in a volume, and is a column and a row in a picture."""
-    pieces, count = components(mask)
+    pieces, count = connected_components(mask)
     piece, places, scores = pieces[mask], np.argwhere(mask), score[mask]
     rows = []
     for inside in (piece == number for number in range(1, count + 1)):

@@ -13,8 +13,8 @@ from locum.tasks.anomaly.patches import HealthyPatches
 from locum.tasks.anomaly.presets import L1_WEIGHT, Preset
 from locum.tasks.anomaly.sampling import DROPOUT_CHANNELS
 from locum.training.augmentation import move_patches, vary_sequences
-from locum.training.loop import Batch, Lesson, Update
-from locum.training.losses import adversarial_loss, laplace_scale_loss, mean_over
+from locum.training.loop import Batch, OptimizerSpec, TrainSpec
+from locum.training.losses import adversarial_loss, laplace_scale_loss, masked_mean
 
 WEIGHT_DECAY = 0.05
 ERROR_WEIGHT = 0.2  # Of learning where the error is large, against the error itself.
@@ -34,9 +34,9 @@ class Losses:
         kept = (chance >= self._plan.dropout) / (1 - self._plan.dropout)
         made, _, expected_error = generator(sources, kept, sources.new_zeros(()))
         batch["made"], error = made.detach(), (made - batch["target"]).abs()
-        loss = mean_over(error, region)
+        loss = masked_mean(error, region)
         if self._plan.network == "light":
-            loss = loss + ERROR_WEIGHT * mean_over(laplace_scale_loss(expected_error, error.detach()), region)
+            loss = loss + ERROR_WEIGHT * masked_mean(laplace_scale_loss(expected_error, error.detach()), region)
         if self._adversary:
             loss = loss + adversarial_loss(self._adversary(self._pair(batch, made)), is_real=True) / L1_WEIGHT
         return loss
@@ -60,7 +60,7 @@ def lesson(
     *,
     has_adversary: bool,
     learning_rate: float,
-) -> Lesson:
+) -> TrainSpec:
     """`is_ct` is for each source."""
 
     def augment(drawn: Batch) -> Batch:
@@ -77,17 +77,17 @@ def lesson(
             scans, region = (torch.as_tensor(each[..., rim:-rim, rim:-rim], device=device) for each in drawn.values())
             kept = torch.ones(1, 1, DROPOUT_CHANNELS, device=device)
             made = generator(scans[:, 1:].float(), kept, kept.new_zeros(()))[0]
-            errors.append(mean_over((made - scans[:, 0, plan.context]).abs(), region[:, 0]).item())
+            errors.append(masked_mean((made - scans[:, 0, plan.context]).abs(), region[:, 0]).item())
         return float(np.mean(errors))
 
-    def update(network: nn.Module, *, is_generator: bool) -> Update:
+    def update(network: nn.Module, *, is_generator: bool) -> OptimizerSpec:
         loss = losses.of_generator if is_generator else losses.of_adversary
         if preset.pretrained and is_generator:
-            return Update(network, loss, learning_rate, WEIGHT_DECAY, anneal=True)
+            return OptimizerSpec(network, loss, learning_rate, WEIGHT_DECAY, anneal=True)
         rate = learning_rate / 10 if preset.pretrained else learning_rate  # Else the adversary would soon always win.
-        return Update(network, loss, rate, 0, anneal=preset.pretrained, momentum=GAN_MOMENTUM)
+        return OptimizerSpec(network, loss, rate, 0, anneal=preset.pretrained, momentum=GAN_MOMENTUM)
 
     adversary = PatchGan(plan.sources + 1, plan.width or WIDTH) if has_adversary else None
     losses = Losses(plan, adversary)
     updates = [update(generator, is_generator=True), *([update(adversary, is_generator=False)] if adversary else [])]
-    return Lesson(lambda random: training.draw(random, preset.batch), augment, updates, generator, validation_error)
+    return TrainSpec(lambda random: training.draw(random, preset.batch), augment, updates, generator, validation_error)

@@ -1,6 +1,6 @@
 """The anomaly task's part of the methods paragraph."""
 
-from locum.errors import listed
+from locum.errors import quoted_list
 from locum.tasks.anomaly.data import Data
 from locum.tasks.anomaly.postprocessing import CENTRAL_SHARE, CLOSING, HARD_GATE_PERCENTILE
 from locum.tasks.anomaly.presets import L1_WEIGHT, PRESETS, VALIDATION_SHARE
@@ -22,7 +22,7 @@ def describe_methods(settings: AnomalySettings, data: Data, network: str | None,
         loss = f"L1 and, at 1/{L1_WEIGHT} of its weight, a four-layer PatchGAN" if preset.adversary else "L1"
         injected = ", with its innermost features replaced by their mean over healthy slices" if preset.injects else ""
         sentences += [
-            f"A generator synthesised '{settings.target}' from {listed(settings.inputs)}. It was {network}, with"
+            f"A generator synthesised '{settings.target}' from {quoted_list(settings.inputs)}. It was {network}, with"
             f" spatial dropout of {preset.dropout:g} in its decoder.",
             f"It was trained on healthy slices only, with {loss}, on batches of {preset.batch} patches of {side} pixels"
             f" (Adam at {settings.learning_rate or preset.learning_rate:g}). Of the training patients,"

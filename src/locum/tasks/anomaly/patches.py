@@ -6,7 +6,7 @@ import numpy as np
 
 from locum.cohort.cache import Cache
 from locum.cohort.patients import Case
-from locum.images.geometry import cut
+from locum.images.geometry import crop_or_pad
 from locum.images.patches import with_margin
 
 
@@ -31,6 +31,6 @@ class HealthyPatches:
             spare = np.array(region.shape[1:]) - self.side
             corner = np.where(spare < 0, spare // 2, random.integers(spare.clip(0) + 1)) - (self._cut - self.side) // 2
             corner, shape = np.array([0, *corner]), np.array([1, self._cut, self._cut])
-            scans.append(cut(self._scans[case][:, near], corner, shape * (len(near), 1, 1)))
-            regions.append(cut(region, corner, shape, outside=0))
+            scans.append(crop_or_pad(self._scans[case][:, near], corner, shape * (len(near), 1, 1)))
+            regions.append(crop_or_pad(region, corner, shape, outside=0))
         return {"scans": np.stack(scans), "region": np.stack(regions)}

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib import colormaps
 
-from locum.images.overlays import enlarged, in_grey, outlined
+from locum.images.overlays import draw_masks, to_rgb, upscale
 from locum.tasks.anomaly.postprocessing import Maps
 from locum.tasks.anomaly.preparation import Cropped
 
@@ -19,15 +19,15 @@ def side_by_side(cropped: Cropped, maps: Maps, predicted: np.ndarray, reference:
     low, high = np.percentile(real, (1, 99.5))
 
     def coloured(name: str, values: np.ndarray) -> np.ndarray:
-        return colormaps[name](enlarged(values, zoom))[..., :3] * region.repeat(zoom, 0).repeat(zoom, 1)[..., None]
+        return colormaps[name](upscale(values, zoom))[..., :3] * region.repeat(zoom, 0).repeat(zoom, 1)[..., None]
 
-    shown = in_grey(enlarged(real, zoom)[None], low, high)
+    shown = to_rgb(upscale(real, zoom)[None], low, high)
     panels = [
-        in_grey(enlarged(source, zoom)[None], *np.percentile(source, (1, 99.5))),
+        to_rgb(upscale(source, zoom)[None], *np.percentile(source, (1, 99.5))),
         shown,
-        in_grey(enlarged(np.where(region, healthy, low), zoom)[None], low, high),
+        to_rgb(upscale(np.where(region, healthy, low), zoom)[None], low, high),
         coloured("RdBu_r", 0.5 + (real - healthy) / max(high - low, 1e-6)),
         coloured("viridis", uncertainty / max(np.percentile(maps.uncertainty[cropped.region], 99), 1e-6)),
-        outlined(shown, reference[index], predicted[index], zoom),
+        draw_masks(shown, reference[index], predicted[index], zoom),
     ]
     return np.hstack(panels)

@@ -10,7 +10,7 @@ from locum.cohort.alignment import Aligned
 from locum.cohort.output import write_csv
 from locum.cohort.patients import Case
 from locum.cohort.table import Row
-from locum.errors import InputError, listed
+from locum.errors import InputError, quoted_list
 from locum.images.intensity import with_channels
 from locum.images.patches import SIDE_MULTIPLE
 from locum.images.signature import signatures
@@ -21,7 +21,7 @@ from locum.tasks.anomaly.preparation import Cropped, crop, mask_on
 from locum.tasks.anomaly.references import CONTRADICTION, Reference, marked_healthy
 from locum.tasks.anomaly.sampling import DROPOUT_CHANNELS
 from locum.tasks.anomaly.scoring import AnomalyScorer
-from locum.tasks.contract import Free, Json, Network, Prediction, Predictor
+from locum.tasks.contract import DynamicAxis, Json, Network, Prediction, Predictor
 from locum.tasks.masks import dicom_cell, map_cell, volume_ml
 
 SYNTHETIC = "SYNTHETIC: made by a network, not a scan of the patient"
@@ -29,7 +29,7 @@ MOST_UNSEEN = 0.1  # Of the region.
 
 
 def title(target: str, columns: Sequence[str]) -> str:
-    return f"Finding lesions in '{target}' by comparison with {listed(columns)}"
+    return f"Finding lesions in '{target}' by comparison with {quoted_list(columns)}"
 
 
 class AnomalyPredictor(Predictor):
@@ -43,7 +43,13 @@ class AnomalyPredictor(Predictor):
         self.title, self.answers = title(target, sources), described.mask
         self.scorer = AnomalyScorer(described.false_positives, in_mm=described.preparation.spacing is not None)
         self.decision = described.decision.model_dump()
-        scans = Free(), len(sources), 2 * described.architecture.context + 1, Free(SIDE_MULTIPLE), Free(SIDE_MULTIPLE)
+        scans = (
+            DynamicAxis(),
+            len(sources),
+            2 * described.architecture.context + 1,
+            DynamicAxis(SIDE_MULTIPLE),
+            DynamicAxis(SIDE_MULTIPLE),
+        )
         self.input_shapes = [scans, (described.method.samples, 1, DROPOUT_CHANNELS), ()]
 
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:

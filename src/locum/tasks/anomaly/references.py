@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from locum.cohort.preparation import Grid
-from locum.cohort.table import Row, folded_value
+from locum.cohort.table import Row, normalised_value
 from locum.errors import InputError
 from locum.images.geometry import regrid
 from locum.images.masks import drawn_slices
@@ -21,7 +21,7 @@ CONTRADICTION = "the scan is marked healthy, but its mask has a lesion. Correct 
 
 def marked_healthy(row: Row, column: str | None) -> bool | None:
     """None if the row does not say."""
-    mark = folded_value(row[column]) if column else ""
+    mark = normalised_value(row[column]) if column else ""
     if mark not in (*HEALTHY_MARKS, *OTHER_MARKS, *UNKNOWN_MARKS):
         raise InputError(f"{row.place(column)}: '{mark}' is not clear. Write yes or no, or leave it empty if unknown.")
     return None if mark in UNKNOWN_MARKS else mark in HEALTHY_MARKS

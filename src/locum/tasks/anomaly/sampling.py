@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from locum.images.geometry import cut
-from locum.images.patches import whole_side
+from locum.images.geometry import crop_or_pad
+from locum.images.patches import round_up_side
 from locum.tasks.anomaly.description import Architecture, Method
 from locum.tasks.contract import Network
 
@@ -32,8 +32,8 @@ def dropout_factors(samples: int, dropout: float) -> np.ndarray:
 def synthesise(networks: Sequence[Network], sources: np.ndarray, plan: Architecture, method: Method) -> Synthetic:
     """Takes sequences × slices × rows × columns. Each network's figures are averaged, so an ensemble's match one's."""
     slices, rows, columns = sources.shape[1:]
-    sides = [whole_side(rows), whole_side(columns)]
-    padded = cut(sources, np.array([-plan.context, 0, 0]), np.array([slices + 2 * plan.context, *sides]))
+    sides = [round_up_side(rows), round_up_side(columns)]
+    padded = crop_or_pad(sources, np.array([-plan.context, 0, 0]), np.array([slices + 2 * plan.context, *sides]))
     kept, injected = dropout_factors(method.samples, plan.dropout), np.array(method.injects)
     at_once = max(1, PIXELS_AT_ONCE // (method.samples * math.prod(sides)))
     total = np.zeros((3, slices, *sides), np.float32)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from locum.cohort.patients import Case, patient_weights
-from locum.evidence.classification import ratio, weighted_mean
-from locum.evidence.detection import LEAST_COVER, LEAST_PRECISION
+from locum.evidence.classification import safe_divide, weighted_mean
+from locum.evidence.detection import MIN_COVERAGE, MIN_PRECISION
 from locum.evidence.estimates import Results
 from locum.tasks.anomaly.trials import MOST_FALSE_SHARE, SIZE_EDGES, THRESHOLDS, Trials, choose_threshold
 from locum.tasks.contract import Chart, Json, Scorer
@@ -40,8 +40,8 @@ class AnomalyScorer(Scorer):
         }
         self.metric_notes = (
             f"Each arm's threshold was set for at most {false_positives:g} false positives a scan. A predicted piece is"
-            f" true if at least {LEAST_PRECISION:.0%} of it lies in lesions, and otherwise a false positive. A lesion"
-            f" is found if true pieces cover at least {LEAST_COVER:.0%} of it. Dice and average precision are means"
+            f" true if at least {MIN_PRECISION:.0%} of it lies in lesions, and otherwise a false positive. A lesion"
+            f" is found if true pieces cover at least {MIN_COVERAGE:.0%} of it. Dice and average precision are means"
             " over the patients who have a lesion, on whole scans: a lesion outside the searched region is missed."
         )
 
@@ -68,7 +68,7 @@ class AnomalyScorer(Scorer):
         weights = weights * results["weight"]
         names = {"lesion_sensitivity": ""} | {f"sensitivity_{size}": f"_{size}" for size in SIZES}
         return {
-            name: ratio(weights @ results[f"found{part}"], weights @ results[f"lesions{part}"])
+            name: safe_divide(weights @ results[f"found{part}"], weights @ results[f"lesions{part}"])
             for name, part in names.items()
         } | {
             name: weighted_mean(np.nan_to_num(results[name]), weights * np.isfinite(results[name]))

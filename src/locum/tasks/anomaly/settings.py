@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from locum.cohort.table import folded
+from locum.cohort.table import normalised_name
 from locum.tasks.settings import EncoderSettings, option
 
 Appearance = Literal["bright", "dark", "either"]
@@ -33,7 +33,9 @@ class AnomalySettings(EncoderSettings):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         columns = [each for each in (*self.inputs, self.target, self.mask, self.healthy, self.roi) if each]
-        if twice := [each for at, each in enumerate(columns) if folded(each) in map(folded, columns[:at])]:
+        if twice := [
+            each for at, each in enumerate(columns) if normalised_name(each) in map(normalised_name, columns[:at])
+        ]:
             raise ValueError(f"'{twice[0]}' is named twice. Inputs, target, mask, healthy and roi each need their own.")
         if self.teacher_weights not in (None, "none"):
             raise ValueError("This task has no teacher network. Leave out --teacher-weights.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from locum.evidence.detection import match, number_lesions, voxel_average_precision
+from locum.evidence.detection import match_lesions, number_lesions, voxel_average_precision
 from locum.evidence.segmentation import dice
 
 # Strictest first. Nothing is above the first.
@@ -51,7 +51,7 @@ class Trials:
             box = _around(box, added)
             within = box or (slice(1),) * 3
             predicted = levels[within] >= level
-            matched = match(predicted, lesions[within], sizes)
+            matched = match_lesions(predicted, lesions[within], sizes)
             on_healthy = healthy[within][predicted]
             mostly_healthy = 2 * np.bincount(matched.piece, on_healthy) > np.bincount(matched.piece)
             rows.append(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from locum.networks.classifier import Classifier, Encoder
+from locum.networks.classifier import Classifier, FeatureExtractor
 from locum.networks.slices import SliceEncoder
 from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.preparation import Preparation
@@ -29,7 +29,7 @@ def build_classifier(architecture: Architecture) -> Classifier:
     return Classifier(_encoder(architecture), architecture.classes, architecture.projected)
 
 
-def _encoder(plan: Architecture) -> Encoder:
+def _encoder(plan: Architecture) -> FeatureExtractor:
     """Imports the paper's networks only when they are wanted, since their libraries take seconds."""
     if plan.network == "vit":
         from locum.networks.vit import VisionTransformer

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from locum.cohort.patients import Case
-from locum.cohort.table import LeftOut, Row, Table, folded, folded_value, read_table, with_cells
+from locum.cohort.table import LeftOut, Row, Table, normalised_name, normalised_value, read_table, rows_with_cells
 from locum.errors import Problems
 from locum.progress import Progress
 from locum.tasks.classify.labels import class_numbers, find_classes, map_teacher_classes, scarce_classes
@@ -58,7 +58,7 @@ class _Reader:
         self.settings, self.problems, self.progress = settings, problems, progress
 
     def table(self, path: Path | None) -> Table | None:
-        with self.problems.gathering():
+        with self.problems.collecting():
             return read_table(path, self.problems) if path else None
         return None
 
@@ -68,7 +68,7 @@ class _Reader:
         required = columns + (crop.columns if cropped else [])
         self.problems.add(*table.missing(required))
         required = [column for column in required if table.has(column)]
-        rows, lacking = with_cells(table.rows, required, title)
+        rows, lacking = rows_with_cells(table.rows, required, title)
         if not rows:
             self.problems.add(table.no_row_with(required))
         present = [column for column in columns if table.has(column)]
@@ -81,8 +81,8 @@ class _Reader:
 
     def label(self, side: _Side, column: str, numbers: Mapping[str, int], classes: Sequence[str]) -> None:
         for row in side.rows:
-            if folded_value(row[column]) in numbers:
-                side.labels[row] = numbers[folded_value(row[column])]
+            if normalised_value(row[column]) in numbers:
+                side.labels[row] = numbers[normalised_value(row[column])]
             elif row[column]:
                 self.problems.add(
                     f"{row.place(column)}: no case with the student's scans is '{row[column]}'. Correct it."
@@ -93,12 +93,12 @@ class _Reader:
     def classes(self, student: _Side | None, teacher: _Side | None, trained: TrainedTeacher | None) -> list[str]:
         settings, classes = self.settings, None
         if student and self.has_labels(student, settings.label):
-            with self.problems.gathering():
+            with self.problems.collecting():
                 classes = find_classes(student.table, student.rows, settings.label, settings.positive)
                 self.label(student, settings.label, class_numbers(classes), classes)
         column = settings.teacher_label or settings.label
         if teacher and self.has_labels(teacher, column):
-            with self.problems.gathering():
+            with self.problems.collecting():
                 if settings.teacher_cases:
                     numbers = map_teacher_classes(teacher.table, teacher.rows, column, settings, classes)
                 else:
@@ -155,7 +155,9 @@ def _crops(settings: ClassifySettings) -> tuple[Crop, Crop]:
     sector = not settings.keep_surround
     crop = Crop(roi=settings.roi, box=settings.box, centre=settings.centre, sector=sector)
     own = Crop(roi=settings.teacher_roi, box=settings.teacher_box, centre=settings.teacher_centre, sector=sector)
-    overlaps = not settings.teacher_cases and folded(settings.inputs[0]) in map(folded, settings.teacher_inputs)
+    overlaps = not settings.teacher_cases and normalised_name(settings.inputs[0]) in map(
+        normalised_name, settings.teacher_inputs
+    )
     return crop, crop if overlaps and own == Crop(sector=sector) else own
 
 

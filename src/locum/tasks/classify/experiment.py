@@ -11,7 +11,7 @@ from torch import nn
 from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case
 from locum.cohort.table import LeftOut
-from locum.errors import Problems, located
+from locum.errors import Problems, error_location
 from locum.progress import Progress
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.classify import lessons
@@ -27,7 +27,7 @@ from locum.tasks.classify.saliency import contact_sheet, occlusion_map
 from locum.tasks.classify.scoring import ClassifyScorer
 from locum.tasks.classify.settings import ClassifySettings
 from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Tested
-from locum.training.loop import Lesson
+from locum.training.loop import TrainSpec
 from locum.training.weights import is_model
 
 WORST_SHOWN = 8
@@ -75,7 +75,7 @@ class ClassifyExperiment(Experiment):
         if self._teacher and self._settings.distil == "features":
             self._student.architecture.projected = build_classifier(self._teacher.architecture).head.in_features
         for role in dict.fromkeys(stage.kind == "teacher" for stage in stages):
-            with problems.gathering(), located("--teacher-weights" if role else "--weights"):
+            with problems.collecting(), error_location("--teacher-weights" if role else "--weights"):
                 self._blueprint(is_teacher=role).fetch()
 
         used = dict.fromkeys(case for stage in stages for name in stage.cohorts for case in self.cohorts[name])
@@ -91,7 +91,7 @@ class ClassifyExperiment(Experiment):
     def network(self, stage: Stage) -> nn.Module:
         return self._blueprint(is_teacher=stage.kind == "teacher").build()
 
-    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> TrainSpec:
         blueprint = self._blueprint(is_teacher=stage.kind == "teacher")
         pupil = lessons.Pupil(
             blueprint.build(), blueprint.architecture, self._schedule(stage.kind), self._preset.augments
@@ -100,7 +100,7 @@ class ClassifyExperiment(Experiment):
             pupil.classifier.load_state_dict(trained[stage.start].state_dict())
         cases = training[stage.cohorts[0]]
         if not stage.epochs:
-            return Lesson.none_for(pupil.classifier)
+            return TrainSpec.none_for(pupil.classifier)
         if stage.kind == "pretrain":
             return lessons.pretraining(pupil, cases, self._cache)
         if stage.kind in ("distil", "self_train", "smooth"):
@@ -109,7 +109,7 @@ class ClassifyExperiment(Experiment):
 
     def _distillation(
         self, stage: Stage, pupil: lessons.Pupil, training: Cohorts, trained: Mapping[Stage, nn.Module]
-    ) -> Lesson:
+    ) -> TrainSpec:
         labelled, partners = training[LABELLED], self._data.partners
         unlabelled = [case for case in training.get(TAUGHT, []) if case not in self._teachers_own]
         on_features = stage.kind == "distil" and self._settings.distil == "features"

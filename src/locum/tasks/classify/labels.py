@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from locum.cohort.table import Row, Table, folded_value
-from locum.errors import InputError, listed
+from locum.cohort.table import Row, Table, normalised_value
+from locum.errors import InputError, quoted_list
 from locum.tasks.classify.settings import ClassifySettings
 
 PLAINLY_POSITIVE = {("0", "1"): "1", ("no", "yes"): "yes", ("false", "true"): "true"}
@@ -14,7 +14,7 @@ def spellings(rows: Sequence[Row], column: str) -> dict[str, str]:
     written: dict[str, list[str]] = {}
     for row in rows:
         if row[column]:
-            written.setdefault(folded_value(row[column]), []).append(row[column])
+            written.setdefault(normalised_value(row[column]), []).append(row[column])
     return {
         key: key if key.isdigit() else max(sorted(set(forms)), key=forms.count)
         for key, forms in sorted(written.items())
@@ -26,22 +26,22 @@ def find_classes(table: Table, rows: Sequence[Row], column: str, positive: str |
     found = spellings(rows, column)
     place = f"{table.path}, column '{column}'"
     if len(found) < 2:
-        held = f"only the class {listed(found.values())}" if found else "no label"
+        held = f"only the class {quoted_list(found.values())}" if found else "no label"
         raise InputError(f"{place} has {held} on the rows that have scans. Classifying needs two classes or more.")
     if len(found) > 2:
         if positive:
-            firsts = [next(row for row in rows if folded_value(row[column]) == key) for key in found]
+            firsts = [next(row for row in rows if normalised_value(row[column]) == key) for key in found]
             seen = ", ".join(f"'{row[column]}' (first in row {row.number})" for row in firsts[:20])
             raise InputError(f"{place} has {len(found)} classes: {seen}. Correct them, or leave --positive out.")
         return list(found.values())
-    key = folded_value(positive) if positive else PLAINLY_POSITIVE.get((min(found), max(found)))
+    key = normalised_value(positive) if positive else PLAINLY_POSITIVE.get((min(found), max(found)))
     if key not in found:
-        raise InputError(f"{place} has the classes {listed(found.values())}. Name the finding with --positive.")
+        raise InputError(f"{place} has the classes {quoted_list(found.values())}. Name the finding with --positive.")
     return [found[other] for other in found if other != key] + [found[key]]
 
 
 def class_numbers(classes: Sequence[str]) -> dict[str, int]:
-    return {folded_value(name): number for number, name in enumerate(classes)}
+    return {normalised_value(name): number for number, name in enumerate(classes)}
 
 
 def map_teacher_classes(
@@ -52,20 +52,24 @@ def map_teacher_classes(
     `classes` is None where ours are in doubt themselves: what can be checked without them still is.
     """
     found = spellings(rows, column)
-    place = f"{table.path}, column '{column}' has the classes {listed(found.values()) or '(none)'}"
+    place = f"{table.path}, column '{column}' has the classes {quoted_list(found.values()) or '(none)'}"
     if settings.teacher_classes:
-        meanings = {folded_value(theirs): ours for theirs, ours in settings.teacher_classes.items()}
+        meanings = {normalised_value(theirs): ours for theirs, ours in settings.teacher_classes.items()}
         if meanings.keys() != found.keys():
-            raise InputError(f"{place}, but --teacher-classes maps {listed(settings.teacher_classes)}. Map each one.")
+            raise InputError(
+                f"{place}, but --teacher-classes maps {quoted_list(settings.teacher_classes)}. Map each one."
+            )
         if classes is None:
             return {}
         numbers = class_numbers(classes)
-        if set(map(folded_value, meanings.values())) != numbers.keys():
-            raise InputError(f"--teacher-classes maps to {listed(meanings.values())}. Map to all of {listed(classes)}.")
-        return {theirs: numbers[folded_value(ours)] for theirs, ours in meanings.items()}
+        if set(map(normalised_value, meanings.values())) != numbers.keys():
+            raise InputError(
+                f"--teacher-classes maps to {quoted_list(meanings.values())}. Map to all of {quoted_list(classes)}."
+            )
+        return {theirs: numbers[normalised_value(ours)] for theirs, ours in meanings.items()}
     if len(found) != 2 or (classes and len(classes) != 2):
         raise InputError(f"{place}. Say which of the student's each means: --teacher-classes THEIRS=OURS,...")
-    positive = folded_value(settings.teacher_positive or "")
+    positive = normalised_value(settings.teacher_positive or "")
     if positive not in found:
         raise InputError(
             f"{place}. Name the one that means the student's positive class with --teacher-positive: equal names in two"
@@ -79,7 +83,7 @@ def scarce_classes(table: Table, labels: Mapping[Row, int], classes: Sequence[st
     problems = []
     for number, name in enumerate(classes):
         rows = [row for row, label in labels.items() if label == number]
-        patients = len({folded_value(row.patient) for row in rows})
+        patients = len({normalised_value(row.patient) for row in rows})
         if patients < folds:
             where = f" (rows {', '.join(str(row.number) for row in rows[:20])})" if rows else ""
             problems.append(

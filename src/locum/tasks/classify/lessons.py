@@ -19,12 +19,12 @@ from locum.tasks.classify.description import Architecture
 from locum.tasks.classify.presets import Schedule
 from locum.tasks.contract import Network
 from locum.training.augmentation import erase, jitter, thin
-from locum.training.loop import Batch, Lesson, Loss, Update
+from locum.training.loop import Batch, Loss, OptimizerSpec, TrainSpec
 from locum.training.losses import (
     distillation_weight,
     feature_distance,
     masked_error,
-    mean_over,
+    masked_mean,
     probability_distance,
 )
 
@@ -48,7 +48,7 @@ class Pupil:
     schedule: Schedule
     augments: bool
 
-    def lesson(self, draw: Draw, loss: Loss, network: nn.Module | None = None, *, whole: bool = False) -> Lesson:
+    def lesson(self, draw: Draw, loss: Loss, network: nn.Module | None = None, *, whole: bool = False) -> TrainSpec:
         """`network` is the classifier unless given. Unless scans must stay `whole`, parts of them are withheld."""
         plan, schedule = self.architecture, self.schedule
         is_volume = plan.kind == "volume"
@@ -62,8 +62,8 @@ class Pupil:
             return {**batch, "scans": scans if whole else erase(scans, is_volume=is_volume)}
 
         learner = self.classifier if network is None else network
-        update = Update(learner, loss, schedule.learning_rate, schedule.weight_decay, schedule.anneal)
-        return Lesson(draw, augment, [update], self.classifier)
+        update = OptimizerSpec(learner, loss, schedule.learning_rate, schedule.weight_decay, schedule.anneal)
+        return TrainSpec(draw, augment, [update], self.classifier)
 
 
 class Restorer(nn.Module):
@@ -77,7 +77,7 @@ class Restorer(nn.Module):
         return [masked_error(self.whole(scans, visible.long()).float(), to_patches(scans), visible.long())]
 
 
-def pretraining(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> Lesson:
+def pretraining(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> TrainSpec:
     """Hides half of the patches, and learns to fill them in."""
     architecture, schedule = pupil.architecture, pupil.schedule
     shape = architecture.shape
@@ -98,7 +98,7 @@ def pretraining(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> Lesson:
     return pupil.lesson(draw, loss, Restorer(pupil.classifier, architecture), whole=True)
 
 
-def supervised(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> Lesson:
+def supervised(pupil: Pupil, cases: Sequence[Case], cache: Cache) -> TrainSpec:
     choose = _balanced(cases, pupil.schedule.batch)
 
     def loss(network: nn.Module, batch: Batch, done: float) -> Tensor:
@@ -125,7 +125,7 @@ class DistillationLoss:
             distance = probability_distance(logits, batch["targets"])
         entropy = functional.cross_entropy(logits, batch["labels"], ignore_index=UNKNOWN, reduction="none")
         weight = distillation_weight(self.alpha, done, ALPHA_EPOCHS) * batch["taught"]
-        return (weight * distance).mean() + mean_over((1 - weight) * entropy, batch["labels"] != UNKNOWN)
+        return (weight * distance).mean() + masked_mean((1 - weight) * entropy, batch["labels"] != UNKNOWN)
 
 
 def distillation(
@@ -135,7 +135,7 @@ def distillation(
     targets: Targets,
     loss: DistillationLoss,
     cache: Cache,
-) -> Lesson:
+) -> TrainSpec:
     """The labelled part of each batch is the baseline's. Cases that only the teacher labels are added to it."""
     classifier, schedule = pupil.classifier, pupil.schedule
     choose = _balanced(labelled, schedule.batch)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from locum.errors import listed
+from locum.errors import quoted_list
 from locum.tasks.classify.data import Data
 from locum.tasks.classify.lessons import ALPHA_EPOCHS, MASKED_SHARE, SMOOTHING
 from locum.tasks.classify.preparation import Preparation
@@ -70,4 +70,4 @@ def _preparation(preparation: Preparation) -> str:
     steps.append(f"resampled to {' × '.join(map(str, preparation.shape))}")
     if preparation.clahe and any(each.kind == "volume" for each in preparation.inputs):
         steps.append("equalised with 3D CLAHE")
-    return f"Scans in {listed(preparation.columns)} were {', '.join(steps)} and z-scored one by one."
+    return f"Scans in {quoted_list(preparation.columns)} were {', '.join(steps)} and z-scored one by one."

@@ -9,14 +9,14 @@ import numpy as np
 from scipy.special import entr
 
 from locum.cohort.patients import Case
-from locum.cohort.table import Row, folded_value
-from locum.errors import InputError, listed
+from locum.cohort.table import Row, normalised_value
+from locum.errors import InputError, quoted_list
 from locum.images.signature import signatures
 from locum.tasks.classify.description import Description
 from locum.tasks.classify.labels import class_numbers
 from locum.tasks.classify.saliency import occlusion_map, write_saliency
 from locum.tasks.classify.scoring import ClassifyScorer, decide
-from locum.tasks.contract import Free, Json, Network, Prediction, Predictor
+from locum.tasks.contract import DynamicAxis, Json, Network, Prediction, Predictor
 
 
 def mean_logits(networks: Sequence[Network], scans: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def mean_logits(networks: Sequence[Network], scans: np.ndarray) -> np.ndarray:
 
 
 def title(label: str, columns: Sequence[str]) -> str:
-    return f"Predicting '{label}' from {listed(columns)}"
+    return f"Predicting '{label}' from {quoted_list(columns)}"
 
 
 class ClassifyPredictor(Predictor):
@@ -39,7 +39,7 @@ class ClassifyPredictor(Predictor):
         self.answers = described.label
         self.scorer = ClassifyScorer(self._classes)
         self.decision = self._decision.model_dump()
-        self.input_shapes = [(Free(), self._preparation.channels, *self._preparation.shape)]
+        self.input_shapes = [(DynamicAxis(), self._preparation.channels, *self._preparation.shape)]
 
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         as_read = self._preparation.read(row)
@@ -55,10 +55,10 @@ class ClassifyPredictor(Predictor):
         return Prediction(result, as_read)
 
     def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
-        label = class_numbers(self._classes).get(folded_value(row[answers]))
+        label = class_numbers(self._classes).get(normalised_value(row[answers]))
         if label is None:
             raise InputError(
-                f"{row.place(answers)}: '{row[answers]}' is not one of {listed(self._classes)}. Rename it."
+                f"{row.place(answers)}: '{row[answers]}' is not one of {quoted_list(self._classes)}. Rename it."
             )
         scans = self._preparation.read(row)
         [logits] = mean_logits(networks, self._preparation.prepare(row, self._preparation.crop.cleaned(scans))[None])

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from locum.cohort.scans import read_scans
 from locum.cohort.table import Row
-from locum.errors import InputError, located
-from locum.images.geometry import Region, contains, resample, whole
+from locum.errors import InputError, error_location
+from locum.images.geometry import Region, contains, full_region, resample
 from locum.images.intensity import normalise, with_channels
 from locum.images.masks import read_mask
 from locum.images.scan import Kind, Scan
@@ -50,7 +50,7 @@ class Crop(BaseModel):
         """A row without a mask or a point, as in a table for pre-training, is cropped around the scan's centre."""
         region = _picture(scan)
         if self.roi and row[self.roi]:
-            with located(row.place(self.roi)):
+            with error_location(row.place(self.roi)):
                 region = region.around(read_mask(row.path(self.roi), scan))
         if self.centre and (text := row[self.centre] if self.centre in self.columns else self.centre):
             point = parse_point(text)
@@ -65,7 +65,11 @@ class Crop(BaseModel):
 
 
 def _picture(scan: Scan) -> Region:
-    return whole(scan) if scan.sector is None else whole(scan).around(Scan("photograph", scan.sector), margin=1)
+    return (
+        full_region(scan)
+        if scan.sector is None
+        else full_region(scan).around(Scan("photograph", scan.sector), margin=1)
+    )
 
 
 class Input(BaseModel):
@@ -114,7 +118,7 @@ class Preparation(BaseModel):
             aligned = scan.kind == lead.kind and (scan.kind == "volume" or is_alike)
             resampled = resample(scan, shared if aligned else _picture(scan).grid(self.shape), self.shape)
             resampled = with_channels(resampled, expected.channels)
-            with located(row.place(expected.column)):
+            with error_location(row.place(expected.column)):
                 if np.isnan(resampled).all():
                     raise InputError("this volume does not overlap the first in world space. Register it first.")
                 channels.append(normalise(resampled, clahe=self.clahe and scan.kind == "volume"))
@@ -122,6 +126,6 @@ class Preparation(BaseModel):
 
     def uncropped(self, row: Row, scans: Sequence[Scan], spacing: float) -> np.ndarray:
         """The whole volume in cubes of `spacing` mm, without CLAHE: how the paper prepares for pre-training."""
-        shape = np.rint(whole(scans[self.lead]).extent / spacing).astype(int).tolist()
+        shape = np.rint(full_region(scans[self.lead]).extent / spacing).astype(int).tolist()
         plain = {"crop": Crop(), "shape": tuple(shape), "finest": spacing, "clahe": False}
         return self.model_copy(update=plain).prepare(row, scans)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from locum.tasks.settings import CommaSeparated, EncoderSettings, Names, TaughtSettings, flag, option
+from locum.tasks.settings import CommaSeparated, EncoderSettings, Names, TeacherSettings, flag, option
 
 NetworkName = Literal["slices", "vit", "video"]
 Box = Annotated[list[PositiveFloat] | None, CommaSeparated]
@@ -22,7 +22,7 @@ def _whole_patches(size: tuple[int, int, int] | None) -> tuple[int, int, int] | 
 Size = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt] | None, CommaSeparated, AfterValidator(_whole_patches)]
 
 
-class ClassifySettings(EncoderSettings, TaughtSettings):
+class ClassifySettings(EncoderSettings, TeacherSettings):
     """A setting left at None follows the preset or the data."""
 
     label: str = option("label", "COLUMN", "The column of classes.", "Data")

@@ -9,7 +9,7 @@ import numpy as np
 from locum.cohort.scans import read_scans, survey_rows
 from locum.cohort.table import Row
 from locum.errors import InputError, Problems
-from locum.images.geometry import Region, whole
+from locum.images.geometry import Region, full_region
 from locum.images.scan import Kind
 from locum.images.signature import Signature, signatures
 from locum.progress import Progress
@@ -42,7 +42,7 @@ def survey(
         if crop.box and lead.kind != "volume":
             raise InputError(f"A box is in mm, so it needs volumes, and {row.table} has none. Crop with a mask.")
         in_colour = tuple(scan.is_colour for scan in scans)
-        return Surveyed(kinds, in_colour, signatures(as_read), crop.region(row, lead), whole(lead).extent)
+        return Surveyed(kinds, in_colour, signatures(as_read), crop.region(row, lead), full_region(lead).extent)
 
     usable = survey_rows(label, rows, look, problems, progress)
     for index, column in enumerate(columns if usable else []):

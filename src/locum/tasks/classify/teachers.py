@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from locum.cohort.table import folded_value
-from locum.errors import InputError, listed
+from locum.cohort.table import normalised_value
+from locum.errors import InputError, quoted_list
 from locum.tasks.classify.description import Description
 
 
@@ -27,10 +27,10 @@ class TrainedTeacher:
     def match_classes(self, ours: Mapping[str, int], its_tables: Mapping[str, int]) -> None:
         """Both give this study's number for each name."""
         numbers, classes = ours if self.has_students_names else its_tables, self.described.classes
-        meant = [numbers.get(folded_value(name), -1) for name in classes]
+        meant = [numbers.get(normalised_value(name), -1) for name in classes]
         if sorted(meant) != list(range(len(ours))):
             raise InputError(
-                f"--teacher-model knows the classes {listed(classes)}, and needs to know {listed(numbers)}. Rename them"
+                f"--teacher-model knows the classes {quoted_list(classes)}, and needs to know {quoted_list(numbers)}. Rename them"
                 " in the table."
             )
         self.class_order = tuple(map(meant.index, range(len(ours))))

@@ -7,8 +7,8 @@ import numpy as np
 
 from locum.cohort.patients import Case
 from locum.cohort.scans import survey_rows
-from locum.cohort.table import LeftOut, Row, read_table, with_cells
-from locum.errors import Problems, located
+from locum.cohort.table import LeftOut, Row, read_table, rows_with_cells
+from locum.errors import Problems, error_location
 from locum.images.masks import read_mask
 from locum.images.signature import signatures
 from locum.progress import Progress
@@ -54,13 +54,13 @@ def read_data(settings: MatchSettings, side: int, problems: Problems, progress: 
         if not (column and row[column]):
             return case, None
         affine = Retina.of(scan.array, side).affine
-        with located(row.place(column)):
+        with error_location(row.place(column)):
             if column == files:
                 return case, moved(read_points(row.path(column), "", scan.shape[1:]), affine)
             vessels = read_mask(row.path(column), scan).array > 0
         return case, moved(_junctions_at(vessels, affine[0, 0]), affine)
 
-    rows, left_out = with_cells(table.rows, [image], "the cases")
+    rows, left_out = rows_with_cells(table.rows, [image], "the cases")
     found = dict(survey_rows("Reading the cases", rows, look, problems, progress).values())
     keypoints = {case: points for case, points in found.items() if points is not None and len(points)}
     cohorts: dict[str, Sequence[Case]] = {LABELLED: list(keypoints)}
@@ -99,7 +99,7 @@ def _read_pairs(
     if missing := table.missing([*columns, *settings.subgroups]):
         problems.add(*missing)
         return []
-    rows, lacking = with_cells(table.rows, columns, "the pairs")
+    rows, lacking = rows_with_cells(table.rows, columns, "the pairs")
     left_out += lacking
     if not rows:
         problems.add(table.no_row_with(columns))

@@ -10,7 +10,7 @@ from torch import nn
 
 from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case
-from locum.errors import InputError, Problems, located
+from locum.errors import InputError, Problems, error_location
 from locum.progress import Progress
 from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Tested
@@ -32,7 +32,7 @@ from locum.tasks.match.settings import MatchSettings
 from locum.tasks.match.synthetic import KINDS, second_visit
 from locum.tasks.match.transform import Transform
 from locum.tasks.settings import flag
-from locum.training.loop import Lesson, seed_from
+from locum.training.loop import TrainSpec, seed_from
 from locum.training.weights import Weights, load_pretrained, read_weights, saved_description, weights_file
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class MatchExperiment(Experiment):
         for stage in (stage for stage in stages if stage.epochs and stage.kind != "plain_cnn"):
             option = "teacher_weights" if stage.stream == "teacher" else "weights"
             if (source := getattr(self._settings, option) or "none").lower() != "none":
-                with problems.gathering(), located(flag(option)):
+                with problems.collecting(), error_location(flag(option)):
                     if not Path(source).is_file():
                         raise InputError("name the network-0.safetensors of a match model, or 'none'.")
                     self._weights[stage.name] = read_weights(Path(source))
@@ -121,10 +121,10 @@ class MatchExperiment(Experiment):
 
         return Pretrainer(cast("SwinRetina", network))
 
-    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> TrainSpec:
         network, preset = self.network(stage), self._preset
         if not stage.epochs:
-            return Lesson.none_for(network)
+            return TrainSpec.none_for(network)
         cases = [*training[LABELLED], *training[UNLABELLED]]
         crops = Crops(self._images, cases, self._data.keypoints, preset.crop, preset.views)
         rate = self._settings.learning_rate or preset.learning_rates[stage.stream]

@@ -19,8 +19,8 @@ from locum.tasks.match.losses import (
     strongest_points,
 )
 from locum.tasks.match.presets import Preset
-from locum.training.loop import Batch, Lesson, Loss, Update
-from locum.training.losses import mean_over
+from locum.training.loop import Batch, Loss, OptimizerSpec, TrainSpec
+from locum.training.losses import masked_mean
 
 POINTS_A_PIXEL = 1 / 400  # Detections that are described, for each pixel of a crop.
 WEIGHT_DECAY = 0.05
@@ -61,7 +61,7 @@ class KeypointLoss:
             is_label = torch.cat([torch.ones_like(given[..., 0]), found], dim=1)
             labels = blurred_points(torch.cat([given, points], dim=1), is_label, side) * seen
         detector = soft_dice(heat, labels) + soft_dice(heat * shared, heat_there * shared)
-        loss = mean_over(detector, batch["labelled"]) + self._descriptor_loss(likeness)
+        loss = masked_mean(detector, batch["labelled"]) + self._descriptor_loss(likeness)
         if theirs:
             anchored = Likeness.of(at_points(theirs[1], points, side), partners, counted)
             loss = loss + soft_dice(heat, theirs[0].float().sigmoid()).mean() + self._descriptor_loss(anchored)
@@ -71,17 +71,19 @@ class KeypointLoss:
         return likeness.contrastive() if self.contrastive else likeness.triplet()
 
 
-def keypoint_lesson(network: nn.Module, teacher: nn.Module | None, crops: Crops, preset: Preset, rate: float) -> Lesson:
+def keypoint_lesson(
+    network: nn.Module, teacher: nn.Module | None, crops: Crops, preset: Preset, rate: float
+) -> TrainSpec:
     def augment(drawn: Batch) -> Batch:
         views = torch.cat([drawn["first"], drawn["second"]])
         first, second = (vary_quality(add_disease(views) if preset.diseased else views)).chunk(2)
         return {**drawn, "first": first, "second": second}
 
     loss = KeypointLoss(preset.contrastive, teacher and teacher.eval().requires_grad_(False))
-    return Lesson(partial(crops.draw, batch=preset.batch), augment, [_update(network, loss, preset, rate)], network)
+    return TrainSpec(partial(crops.draw, batch=preset.batch), augment, [_update(network, loss, preset, rate)], network)
 
 
-def pretraining_lesson(pretrainer: nn.Module, crops: Crops, preset: Preset, rate: float) -> Lesson:
+def pretraining_lesson(pretrainer: nn.Module, crops: Crops, preset: Preset, rate: float) -> TrainSpec:
     """Inpainting, and telling how many quarter turns a crop was given."""
 
     def augment(drawn: Batch) -> Batch:
@@ -96,9 +98,9 @@ def pretraining_lesson(pretrainer: nn.Module, crops: Crops, preset: Preset, rate
         return functional.l1_loss(filled.float(), batch["whole"]) + functional.cross_entropy(turns, batch["turns"])
 
     draw = partial(crops.draw, batch=preset.batch, upright=True)
-    return Lesson(draw, augment, [_update(pretrainer, loss, preset, rate)], pretrainer)
+    return TrainSpec(draw, augment, [_update(pretrainer, loss, preset, rate)], pretrainer)
 
 
-def _update(network: nn.Module, loss: Loss, preset: Preset, rate: float) -> Update:
+def _update(network: nn.Module, loss: Loss, preset: Preset, rate: float) -> OptimizerSpec:
     is_papers = bool(preset.epochs)
-    return Update(network, loss, rate, 0 if is_papers else WEIGHT_DECAY, anneal=not is_papers)
+    return OptimizerSpec(network, loss, rate, 0 if is_papers else WEIGHT_DECAY, anneal=not is_papers)

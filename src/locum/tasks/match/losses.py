@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from locum.training.losses import mean_over
+from locum.training.losses import masked_mean
 
 BLUR, BLUR_REACH = 2.5, 6  # A keypoint's label is 13 × 13, with a peak of 1.
 MARGIN = 0.8
@@ -65,12 +65,12 @@ class Likeness:
         """Against the mean of the hardest negative and a random one."""
         wrong = self.cosines.masked_fill(~self.negatives, -1)
         drawn = wrong.gather(1, (torch.rand_like(wrong) * self.negatives).argmax(dim=1, keepdim=True))[:, 0]
-        return mean_over((MARGIN - self.cosines.diagonal() + (wrong.amax(dim=1) + drawn) / 2).relu(), self.counted)
+        return masked_mean((MARGIN - self.cosines.diagonal() + (wrong.amax(dim=1) + drawn) / 2).relu(), self.counted)
 
     def contrastive(self) -> Tensor:
         """The cross-entropy of picking the right partner among all, each way."""
         logits = self.cosines.masked_fill(~self.negatives, -2).diagonal_scatter(self.cosines.diagonal()) / TEMPERATURE
-        return mean_over((logits.logsumexp(dim=0) + logits.logsumexp(dim=1)) / 2 - logits.diagonal(), self.counted)
+        return masked_mean((logits.logsumexp(dim=0) + logits.logsumexp(dim=1)) / 2 - logits.diagonal(), self.counted)
 
     def finds_partner(self) -> Tensor:
         """Whether the right partner is nearest, by Lowe's ratio. A squared distance is 2 − 2 × the cosine."""

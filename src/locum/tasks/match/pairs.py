@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from locum.cohort.table import Row, number_in
-from locum.errors import InputError, located
+from locum.cohort.table import Row, parse_number
+from locum.errors import InputError, error_location
 from locum.images.scan import Scan
 from locum.tasks.match.points import read_points
 from locum.tasks.match.preparation import read_photographs
@@ -24,11 +24,11 @@ class Pair:
 
 def read_pair(row: Row, points: str = POINTS) -> Pair:
     scans = read_photographs(row, PHOTOGRAPHS)
-    with located(row.place(points)):
+    with error_location(row.place(points)):
         fixed, moving = (read_points(row.path(points), f"{name}_", scans[name].shape[1:]) for name in PHOTOGRAPHS)
         if not len(fixed):
             raise InputError(f"{row.path(points)} holds no point. Add some, or empty this cell.")
-    with located(row.place("scale")):
-        if (scale := number_in(row["scale"] or "1")) <= 0:
+    with error_location(row.place("scale")):
+        if (scale := parse_number(row["scale"] or "1")) <= 0:
             raise InputError("errors are multiplied by it, so it must be above 0.")
     return Pair(scans, fixed, moving, scale)

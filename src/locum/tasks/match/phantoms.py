@@ -5,7 +5,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from locum.cohort.output import create, write_csv
+from locum.cohort.output import create_folder, write_csv
 from locum.images.writing import write_photograph
 from locum.tasks.contract import Json
 from locum.tasks.match.pairs import PHOTOGRAPHS
@@ -55,7 +55,7 @@ def _write_points(path: Path, points: np.ndarray, columns: list[str]) -> None:
 
 def write_cases(table: Path, count: int, random: np.random.Generator) -> None:
     """As in a real cohort, some have points, some a mask, and some neither."""
-    create(table.parent / "eyes")
+    create_folder(table.parent / "eyes")
     rows = []
     for number in range(count):
         (pixels, vessels, forks), name = retina(random), f"eye{number:03}"
@@ -72,7 +72,7 @@ def write_cases(table: Path, count: int, random: np.random.Generator) -> None:
 
 
 def write_pairs(table: Path, count: int, random: np.random.Generator, prefix: str = "pair") -> None:
-    create(table.parent / "pairs")
+    create_folder(table.parent / "pairs")
     rows = []
     for number in range(count):
         name, kind = f"{prefix}{number:03}", KINDS[number % len(KINDS)]

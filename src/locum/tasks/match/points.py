@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from locum.cohort.table import number_in, read_sheet
-from locum.errors import InputError, located
+from locum.cohort.table import parse_number, read_sheet
+from locum.errors import InputError, error_location
 
 SPUR = 4  # A twig of the skeleton that is no longer than this is a bump on a vessel.
 RING = ((0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1))
@@ -24,8 +24,8 @@ def read_points(path: Path, prefix: str, within: Sequence[int] | None = None) ->
         if any(cells[len(names) :]):
             raise InputError(f"{path}, row {number} has more cells than the header. Write decimals with a point.")
         named = dict(zip(names, cells, strict=False))
-        with located(f"{path}, row {number}"):
-            point[:] = [number_in(named.get(column, "")) for column in columns]
+        with error_location(f"{path}, row {number}"):
+            point[:] = [parse_number(named.get(column, "")) for column in columns]
         if within and ((point < -1) | (point > within[1::-1])).any():
             raise InputError(
                 f"{path}, row {number}: ({point[0]:g}, {point[1]:g}) is outside the photograph, which is {within[1]} ×"

@@ -9,10 +9,10 @@ import numpy as np
 from locum.cohort.output import write_csv
 from locum.cohort.patients import Case
 from locum.cohort.table import Row
-from locum.errors import InputError, located
+from locum.errors import InputError, error_location
 from locum.images.signature import signatures
 from locum.images.writing import write_photograph
-from locum.tasks.contract import Free, Json, Network, Prediction, Predictor
+from locum.tasks.contract import DynamicAxis, Json, Network, Prediction, Predictor
 from locum.tasks.match import pictures
 from locum.tasks.match.description import Description
 from locum.tasks.match.features import Finder, finder, tile_side
@@ -49,13 +49,13 @@ class MatchPredictor(Predictor):
     def __init__(self, description: Json) -> None:
         self._described = Description.model_validate(description)
         self.scorer, self.decision = MatchScorer(), {}
-        side = tile_side(self._described) or Free(SIDE_MULTIPLE)
+        side = tile_side(self._described) or DynamicAxis(SIDE_MULTIPLE)
         self.input_shapes = [(1, 1, side, side)]
 
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         scans = read_photographs(row, PHOTOGRAPHS)
         fixed, moving = (scans[name].array for name in PHOTOGRAPHS)
-        with located(row.place(POINTS)):
+        with error_location(row.place(POINTS)):
             points = read_points(row.path(POINTS), "moving_", moving.shape) if row[POINTS] else None
         found = register_photographs(fixed, moving, finder(networks[0], self._described), self._described, retries=True)
         if not (found.transform and found.support):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from locum.cohort.patients import Case
-from locum.cohort.table import Row, folded_value
+from locum.cohort.table import Row, normalised_value
 from locum.errors import InputError
-from locum.evidence.classification import ratio
+from locum.evidence.classification import safe_divide
 from locum.evidence.estimates import Results
-from locum.evidence.registration import MOST_LARGEST, MOST_MEDIAN, THRESHOLDS, outcome, successes
+from locum.evidence.registration import MAX_LARGEST_ERROR, MAX_MEDIAN_ERROR, THRESHOLDS, outcome, successes
 from locum.tasks.contract import Chart, Json, Scorer
 from locum.tasks.match.pairs import Pair
 from locum.tasks.match.registration import Registration
@@ -42,7 +42,7 @@ class MatchScorer(Scorer):
     metric_notes = (
         f"AUC is the share of pairs whose mean error is under t pixels, averaged over t = 1 to {THRESHOLDS[-1]}."
         " mAUC is its plain mean over the categories. A pair is inaccurate if its median error is over"
-        f" {MOST_MEDIAN} pixels or its largest over {MOST_LARGEST}, and failed if it has under four matches or was"
+        f" {MAX_MEDIAN_ERROR} pixels or its largest over {MAX_LARGEST_ERROR}, and failed if it has under four matches or was"
         " refused. All arms share one geometry, so the rows show what the keypoints contribute. mAUC at the"
         " homography and at the quadratic, before any refinement or refusal, shows what the geometry does."
     )
@@ -52,9 +52,9 @@ class MatchScorer(Scorer):
 
     def stratum(self, row: Row) -> int:
         """The number of the row's category, which is added if it is new."""
-        name, known = row["category"] or NO_CATEGORY, [folded_value(each) for each in self.strata]
-        if folded_value(name) in known:
-            return known.index(folded_value(name))
+        name, known = row["category"] or NO_CATEGORY, [normalised_value(each) for each in self.strata]
+        if normalised_value(name) in known:
+            return known.index(normalised_value(name))
         if len(known) == MOST_CATEGORIES:
             raise InputError(f"{row.table} has over {MOST_CATEGORIES} values in column 'category'. Merge some.")
         self.strata = [*self.strata, name]
@@ -62,7 +62,7 @@ class MatchScorer(Scorer):
 
     @property
     def metric_names(self) -> Mapping[str, str]:  # type: ignore[override]
-        by_category = {f"auc_{folded_value(name)}": f"AUC, {name}" for name in self._categories}
+        by_category = {f"auc_{normalised_value(name)}": f"AUC, {name}" for name in self._categories}
         by_step = {f"mauc_{step}": f"mAUC at the {step}" for step in EARLIER_STEPS}
         return {"mauc": "mAUC", **by_step, **{name: name.capitalize() for name in OUTCOMES}, **by_category}
 
@@ -89,7 +89,7 @@ class MatchScorer(Scorer):
 
         def auc(column: str, category: str) -> np.ndarray:
             inside = weights * (results["category"] == category)
-            return ratio(inside @ successes(results[column]).mean(axis=1), inside.sum(axis=1))
+            return safe_divide(inside @ successes(results[column]).mean(axis=1), inside.sum(axis=1))
 
         def mauc(column: str) -> np.ndarray:
             return np.mean([auc(column, category) for category in np.unique(results["category"])], axis=0)
@@ -97,8 +97,8 @@ class MatchScorer(Scorer):
         return {
             "mauc": mauc("mean_error"),
             **{f"mauc_{step}": mauc(f"{step}_error") for step in EARLIER_STEPS},
-            **{name: ratio(weights @ (results["outcome"] == name), weights.sum(axis=1)) for name in OUTCOMES},
-            **{f"auc_{folded_value(name)}": auc("mean_error", name) for name in self._categories},
+            **{name: safe_divide(weights @ (results["outcome"] == name), weights.sum(axis=1)) for name in OUTCOMES},
+            **{f"auc_{normalised_value(name)}": auc("mean_error", name) for name in self._categories},
         }
 
     def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:

@@ -5,13 +5,13 @@ from typing import Annotated, Self
 
 from pydantic import PositiveInt, model_validator
 
-from locum.tasks.settings import CommaSeparated, TaughtSettings, option
+from locum.tasks.settings import CommaSeparated, TeacherSettings, option
 
 SIDE_MULTIPLE = 64  # What the transformer shrinks a picture by.
 Kernels = Annotated[list[PositiveInt], CommaSeparated]
 
 
-class MatchSettings(TaughtSettings):
+class MatchSettings(TeacherSettings):
     """A setting left at None follows the preset or the data."""
 
     keypoints: str | None = option(None, "COLUMN", "The column of point files, each with x and y.", "Data")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from locum.errors import InputError
 from locum.networks.backbones import inflate
-from locum.networks.unet import FusedLevels, Levels, PlainLevels, PretrainedLevels, Segmenter, UNet
+from locum.networks.unet import Encoder, FusedEncoder, PlainEncoder, Segmenter, TimmEncoder, UNet
 from locum.tasks.segment.description import Architecture
 from locum.training.weights import Weights, describe_source, load_pretrained
 
@@ -15,10 +15,10 @@ PLAIN_WIDTH = 32
 def build_segmenter(plan: Architecture, weights: Weights | None = None) -> Segmenter:
     """`weights` are a timm network's for the light U-Net's encoder, and the whole network's for the others."""
     channels = [count * (2 * plan.context + 1) for count in plan.channels]
-    encoder: Levels
+    encoder: Encoder
     if plan.network == "light":
         assert plan.encoder
-        encoder = PretrainedLevels(plan.encoder, sum(channels), plan.width)
+        encoder = TimmEncoder(plan.encoder, sum(channels), plan.width)
         if weights:
             load_pretrained(encoder.backbone, weights, _colours(sum(plan.channels), plan.context))
         if plan.volumetric:
@@ -28,9 +28,9 @@ def build_segmenter(plan: Architecture, weights: Weights | None = None) -> Segme
                 )
             inflate(encoder.backbone)
     elif plan.network == "fused":
-        encoder = FusedLevels(channels, plan.width or PLAIN_WIDTH, plan.volumetric)
+        encoder = FusedEncoder(channels, plan.width or PLAIN_WIDTH, plan.volumetric)
     else:
-        encoder = PlainLevels(sum(channels), plan.width or PLAIN_WIDTH, plan.volumetric)
+        encoder = PlainEncoder(sum(channels), plan.width or PLAIN_WIDTH, plan.volumetric)
     unet = UNet(encoder, plan.outputs, volumetric=plan.volumetric, light=plan.network == "light")
     segmenter = Segmenter(unet, plan.enlargement)
     if weights and plan.network != "light":

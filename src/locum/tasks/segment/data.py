@@ -9,8 +9,8 @@ import numpy as np
 from locum.cohort.patients import Case
 from locum.cohort.scans import survey_rows
 from locum.cohort.survey import Surveyed, find_drawn_plane, look_at, require_one_kind, survey_notes
-from locum.cohort.table import LeftOut, Row, Table, folded, folded_value, read_table
-from locum.errors import InputError, Problems, located
+from locum.cohort.table import LeftOut, Row, Table, normalised_name, normalised_value, read_table
+from locum.errors import InputError, Problems, error_location
 from locum.progress import Progress
 from locum.tasks.segment.description import Description
 from locum.tasks.segment.labels import Labels
@@ -44,7 +44,7 @@ def has_all(row: Row, columns: Iterable[str]) -> bool:
 
 def read_data(settings: SegmentSettings, problems: Problems, progress: Progress) -> Data:
     named = [*settings.inputs, *settings.optional_inputs, *settings.teacher_inputs]
-    columns = list({folded(column): column for column in reversed(named)}.values())
+    columns = list({normalised_name(column): column for column in reversed(named)}.values())
     columns.sort(key=named.index)
     surveyed: dict[Row, Surveyed] = {}
     left_out: list[LeftOut] = []
@@ -59,11 +59,11 @@ def read_data(settings: SegmentSettings, problems: Problems, progress: Progress)
             survey_rows(f"Reading {title}", rows, lambda row: look_at(row, columns, mask), problems, progress)
         )
 
-    with problems.gathering():
+    with problems.collecting():
         table = read_table(settings.table, problems)
         survey("the cases", table, [*columns, settings.mask, *settings.subgroups], settings.mask)
     if settings.unlabelled:
-        with problems.gathering():
+        with problems.collecting():
             required = [*settings.inputs, *settings.teacher_inputs]
             survey("the unlabelled cases", read_table(settings.unlabelled, problems), required, None)
     require_one_kind(surveyed, problems)
@@ -77,7 +77,7 @@ def read_data(settings: SegmentSettings, problems: Problems, progress: Progress)
     if empty := [column for column in columns if not any(row[column] for row in surveyed)]:
         raise InputError(f"{settings.table}: no usable row has a scan in column '{empty[0]}'. Fill it in.")
     found = list(surveyed.values())
-    with located(f"{settings.table}, column '{settings.mask}'"):
+    with error_location(f"{settings.table}, column '{settings.mask}'"):
         drawn_plane = find_drawn_plane(found, settings.mask_slices)
         labels = Labels.of((each.values for each in found if each.values is not None), drawn_plane)
     dimensions = settings.dimensions or PRESETS[settings.preset].dimensions
@@ -85,7 +85,7 @@ def read_data(settings: SegmentSettings, problems: Problems, progress: Progress)
     layout = plan_layout(found, columns, settings, dimensions, drawn_plane, has_gpu=has_gpu)
     teacher = Description(**saved_description(settings.teacher_model)) if settings.teacher_model else None
     if teacher:
-        with located("--teacher-model"):
+        with error_location("--teacher-model"):
             layout = as_the_teachers(layout, labels, teacher, settings)
     data = Data(layout, labels, cohorts, {}, left_out, survey_notes(surveyed), teacher)
     if settings.keep_masks < 1:
@@ -134,9 +134,9 @@ def kept_numbers(patients: int, share: float, seed: int) -> list[int]:
 
 
 def _with_kept_masks(masked: Sequence[Case], settings: SegmentSettings) -> list[Case]:
-    patients = sorted({folded_value(case.row.patient) for case in masked})
+    patients = sorted({normalised_value(case.row.patient) for case in masked})
     kept = {patients[number] for number in kept_numbers(len(patients), settings.keep_masks, settings.seed)}
-    return [case for case in masked if folded_value(case.row.patient) in kept]
+    return [case for case in masked if normalised_value(case.row.patient) in kept]
 
 
 def _add_combinations(data: Data, settings: SegmentSettings) -> None:

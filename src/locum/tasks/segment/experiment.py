@@ -12,7 +12,7 @@ from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case
 from locum.cohort.preparation import Grid, pack_grids, unpack_grids
 from locum.cohort.table import LeftOut
-from locum.errors import InputError, Problems, located
+from locum.errors import InputError, Problems, error_location
 from locum.images.geometry import regrid
 from locum.networks.arrays import as_function
 from locum.networks.unet import Segmenter
@@ -36,15 +36,15 @@ from locum.tasks.segment.scoring import Output, SegmentScorer
 from locum.tasks.segment.settings import SegmentSettings
 from locum.tasks.segment.standins import find_stand_ins
 from locum.tasks.segment.windows import probabilities
-from locum.training.loop import Lesson
+from locum.training.loop import TrainSpec
 from locum.training.weights import (
     IMAGENET,
     Weights,
-    as_bytes,
     choose_start,
     get_weights,
     load_pretrained,
     read_weights,
+    safetensors_bytes,
     weights_file,
 )
 
@@ -120,7 +120,7 @@ class SegmentExperiment(Experiment):
         problems = Problems()
         for name in dict.fromkeys(stage.stream for stage in stages if stage.epochs):
             role = self._roles[name]
-            with problems.gathering(), located("--teacher-weights" if name == "teacher" else "--weights"):
+            with problems.collecting(), error_location("--teacher-weights" if name == "teacher" else "--weights"):
                 role.weights = get_weights(role.source)
                 build_segmenter(role.architecture, role.weights)
         encoders = {(role.architecture.encoder, role.architecture.width) for role in self._roles.values()}
@@ -158,11 +158,11 @@ class SegmentExperiment(Experiment):
             load_pretrained(segmenter, read_weights(weights_file(role.source)))
         return segmenter
 
-    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> TrainSpec:
         role, labelled = self._roles[stage.stream], training[stage.cohorts[0]]
         segmenter = self.network(stage)
         if not stage.epochs:
-            return Lesson.none_for(segmenter)
+            return TrainSpec.none_for(segmenter)
         segmenter.mirrors.fill_(can_mirror((self._masks[case] for case in labelled), role.architecture.outputs))
 
         sources, teaching = [Source(labelled, self._masks, 1)], None
@@ -195,7 +195,7 @@ class SegmentExperiment(Experiment):
         """Masks for the cases that have none. Arms that share a teacher share these too."""
         role, classes = self._roles[stage.stream], len(self._data.labels.values)
         decision = harmless_decision((self._masks[case] for case in training[LABELLED]), classes)
-        weights = sha256(as_bytes(network.state_dict())).hexdigest()
+        weights = sha256(safetensors_bytes(network.state_dict())).hexdigest()
         recipe = [weights, role.architecture.model_dump(), decision.model_dump()]
 
         def labelled(case: Case) -> dict[str, np.ndarray]:

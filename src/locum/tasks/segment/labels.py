@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from locum.errors import InputError
 from locum.images.geometry import regrid
-from locum.images.masks import MOST_LABELS, drawn_slices
+from locum.images.masks import MAX_LABELS, drawn_slices
 from locum.images.scan import Scan
 
 UNKNOWN = 255
@@ -25,8 +25,8 @@ class Labels(BaseModel):
         values = sorted(set().union(*masks))
         if not values:
             raise InputError("every mask is empty, so there is nothing to learn. Check the column of masks.")
-        if len(values) > MOST_LABELS:
-            raise InputError(f"the masks hold {len(values)} labels, and the most is {MOST_LABELS}. Merge some.")
+        if len(values) > MAX_LABELS:
+            raise InputError(f"the masks hold {len(values)} labels, and the most is {MAX_LABELS}. Merge some.")
         is_binary = set(values) <= BINARY and all(len(each) <= 1 for each in masks)
         return cls(values=values[:1] if is_binary else values, drawn_plane=drawn_plane)
 

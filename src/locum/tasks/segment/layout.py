@@ -9,7 +9,7 @@ import numpy as np
 from locum.cohort.preparation import Preparation
 from locum.cohort.survey import Surveyed, plan_preparation
 from locum.errors import InputError
-from locum.images.patches import SIDE_MULTIPLE, whole_side
+from locum.images.patches import SIDE_MULTIPLE, round_up_side
 from locum.tasks.segment.description import Description
 from locum.tasks.segment.labels import BINARY, Labels
 from locum.tasks.segment.settings import Dimensions, SegmentSettings
@@ -98,5 +98,5 @@ def as_the_teachers(layout: Layout, labels: Labels, teacher: Description, settin
 
 def _patch(shape: np.ndarray, dimensions: Dimensions, has_gpu: bool) -> tuple[int, ...]:
     slices, longest = LONGEST_BLOCK[has_gpu] if dimensions == "3d" else (1, LONGEST_PATCH_SIDE[has_gpu])
-    sides = (whole_side(PATCH_SHARE[has_gpu] * side) for side in shape[1:])
+    sides = (round_up_side(PATCH_SHARE[has_gpu] * side) for side in shape[1:])
     return max(1, min(slices, round(shape[0]))), *(min(max(side, 2 * SIDE_MULTIPLE), longest) for side in sides)

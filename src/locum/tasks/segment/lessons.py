@@ -15,8 +15,8 @@ from locum.tasks.segment.patches import Patches
 from locum.tasks.segment.presets import TRANSFER_WEIGHT
 from locum.tasks.segment.standins import STAND_IN_CHANCE
 from locum.training.augmentation import fade_lesions, move_patches, vary_sequences
-from locum.training.loop import Batch, Lesson, Update
-from locum.training.losses import dice_and_entropy, layer_transfer
+from locum.training.loop import Batch, OptimizerSpec, TrainSpec
+from locum.training.losses import dice_ce_loss, layer_distillation_loss
 
 WEIGHT_DECAY = 0.05
 
@@ -42,17 +42,17 @@ class Teaching:
 
     def __call__(self, network: nn.Module, batch: Batch, done: float) -> Tensor:
         outputs = network(batch["scans"], self.layers)
-        loss = dice_and_entropy(outputs[0], batch["labels"], UNKNOWN)
+        loss = dice_ce_loss(outputs[0], batch["labels"], UNKNOWN)
         taught = batch["taught"] & (batch["taught"].cumsum(0) <= self.share * len(batch["taught"]))
         if taught.any():
             theirs = self.teacher(resized(batch["teacher_scans"][taught], self.sides), self.layers)
             theirs = [resized(layer, ours.shape[-2:]) for layer, ours in zip(theirs, outputs, strict=True)]
-            loss = loss + TRANSFER_WEIGHT * layer_transfer([each[taught] for each in outputs], theirs)
+            loss = loss + TRANSFER_WEIGHT * layer_distillation_loss([each[taught] for each in outputs], theirs)
         return loss
 
 
 def segmentation_loss(network: nn.Module, batch: Batch, done: float) -> Tensor:
-    return dice_and_entropy(network(batch["scans"])[0], batch["labels"], UNKNOWN)
+    return dice_ce_loss(network(batch["scans"])[0], batch["labels"], UNKNOWN)
 
 
 def lesson(
@@ -64,7 +64,7 @@ def lesson(
     *,
     batch: int,
     learning_rate: float,
-) -> Lesson:
+) -> TrainSpec:
     """`preparation` is that of the cache, which holds every column."""
     own = preparation.only(reading.columns)
     ours = preparation.channels_of(reading.columns)
@@ -106,10 +106,10 @@ def lesson(
             "taught": drawn["taught"],
         }
 
-    update = Update(segmenter.unet, teaching or segmentation_loss, learning_rate, WEIGHT_DECAY, anneal=True)
+    update = OptimizerSpec(segmenter.unet, teaching or segmentation_loss, learning_rate, WEIGHT_DECAY, anneal=True)
     notes = [
         f"In folds where the two looked alike around lesions, the student got '{other}' in place of '{column}' in"
         f" {STAND_IN_CHANCE:.0%} of its training patches."
         for column, other in (teaching.stand_ins if teaching else {}).items()
     ]
-    return Lesson(draw, augment, [update], segmenter, notes=notes)
+    return TrainSpec(draw, augment, [update], segmenter, notes=notes)

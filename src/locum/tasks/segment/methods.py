@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from locum.errors import listed
+from locum.errors import quoted_list
 from locum.tasks.arms import Stage
 from locum.tasks.segment.data import TAUGHT, Data
 from locum.tasks.segment.patches import ON_LESION
@@ -18,11 +18,11 @@ def describe_methods(
     rates = ", ".join(f"{settings.learning_rate or preset.learning_rates[each]:g} for the {each}" for each in streams)
     sentences = [_preparation(data)]
     if kinds != {"teacher"}:
-        sentences.append(f"The segmenter read {listed(settings.inputs)} and was {networks['student']}.")
+        sentences.append(f"The segmenter read {quoted_list(settings.inputs)} and was {networks['student']}.")
     if settings.optional_inputs:
-        sentences.append(f"It also read {listed(settings.optional_inputs)}, each withheld at random in training.")
+        sentences.append(f"It also read {quoted_list(settings.optional_inputs)}, each withheld at random in training.")
     if "teacher" in kinds:
-        sentences.append(f"The teacher read {listed(settings.teacher_inputs)} and was {networks['teacher']}.")
+        sentences.append(f"The teacher read {quoted_list(settings.teacher_inputs)} and was {networks['teacher']}.")
         sentences += [] if settings.teacher_model else ["It was trained anew in each fold."]
     sentences.append(
         f"The loss was Dice plus cross-entropy{'' if data.labels.drawn_plane is None else ', on the drawn slices'}."

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from locum.images.overlays import enlarged, in_grey, outlined
+from locum.images.overlays import draw_masks, to_rgb, upscale
 from locum.tasks.segment.labels import UNKNOWN
 
 SHOWN = 3
@@ -18,6 +18,6 @@ def overlay(scan: np.ndarray, reference: np.ndarray, predicted: np.ndarray) -> n
     low, high = np.percentile(scan, (1, 99.5))
     zoom, panels = max(1, LEAST_SIDE // max(scan.shape[2:])), []
     for index in sorted(np.argsort(-interest, kind="stable")[:SHOWN]):
-        picture = in_grey(np.array([enlarged(channel, zoom) for channel in scan[:, index]]), low, high)
-        panels.append(outlined(picture, reference[index], predicted[index], zoom))
+        picture = to_rgb(np.array([upscale(channel, zoom) for channel in scan[:, index]]), low, high)
+        panels.append(draw_masks(picture, reference[index], predicted[index], zoom))
     return np.hstack(panels)

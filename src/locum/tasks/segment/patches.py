@@ -7,7 +7,7 @@ import numpy as np
 
 from locum.cohort.cache import Cache
 from locum.cohort.patients import Case
-from locum.images.geometry import cut
+from locum.images.geometry import crop_or_pad
 from locum.images.patches import with_margin
 from locum.tasks.segment.description import Architecture
 from locum.tasks.segment.labels import UNKNOWN
@@ -51,8 +51,10 @@ class Patches:
                 corner = point - random.integers(self._patch // 8, self._patch - self._patch // 8)
             corner = np.where(spare < 0, spare // 2, corner.clip(0, spare)) - (self._cut - self._patch) // 2
             cases.append(case)
-            scans.append(cut(self._scans[case], corner - self._context, self._cut + 2 * self._context)[channels])
-            labels.append(cut(mask, corner, self._cut, outside=UNKNOWN))
+            scans.append(
+                crop_or_pad(self._scans[case], corner - self._context, self._cut + 2 * self._context)[channels]
+            )
+            labels.append(crop_or_pad(mask, corner, self._cut, outside=UNKNOWN))
         return cases, {"scans": np.stack(scans), "labels": np.stack(labels)}
 
 

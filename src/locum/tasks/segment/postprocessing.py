@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from locum.cohort.preparation import Grid
-from locum.evidence.segmentation import components, dice
+from locum.evidence.segmentation import connected_components, dice
 from locum.images.geometry import regrid
 from locum.tasks.segment.description import Decision, Rule
 from locum.tasks.segment.labels import UNKNOWN
@@ -96,7 +96,7 @@ class _Pieces:
     def __init__(self, guess: Guess, number: int, threshold: int, relative: bool) -> None:
         self.inside = (guess.classes == number) & ((guess.relative if relative else guess.chance) >= threshold)
         [box] = ndimage.find_objects(self.inside.view(np.uint8)) or [(slice(1),) * 3]
-        self._piece = components(self.inside[box])[0][self.inside[box]]
+        self._piece = connected_components(self.inside[box])[0][self.inside[box]]
         self._chance = guess.chance[self.inside]
 
     def kept(self, rule: Rule) -> np.ndarray:

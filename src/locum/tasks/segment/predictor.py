@@ -10,10 +10,10 @@ from locum.cohort.alignment import Aligned
 from locum.cohort.patients import Case
 from locum.cohort.preparation import Grid
 from locum.cohort.table import Row
-from locum.errors import listed, located
+from locum.errors import error_location, quoted_list
 from locum.images.patches import SIDE_MULTIPLE
 from locum.images.signature import signatures
-from locum.tasks.contract import Free, Json, Network, Prediction, Predictor
+from locum.tasks.contract import DynamicAxis, Json, Network, Prediction, Predictor
 from locum.tasks.masks import dicom_cell, map_cell, volume_ml
 from locum.tasks.segment.description import Description
 from locum.tasks.segment.postprocessing import Guess
@@ -22,7 +22,7 @@ from locum.tasks.segment.windows import probabilities
 
 
 def title(mask: str, columns: Sequence[str]) -> str:
-    return f"Segmenting '{mask}' from {listed(columns)}"
+    return f"Segmenting '{mask}' from {quoted_list(columns)}"
 
 
 class SegmentPredictor(Predictor):
@@ -40,7 +40,9 @@ class SegmentPredictor(Predictor):
         self.decision = described.decision.model_dump()
         plan = described.architecture
         slices = (plan.patch[0] if plan.volumetric else 1) + 2 * plan.context
-        self.input_shapes = [(Free(), sum(plan.channels), slices, Free(SIDE_MULTIPLE), Free(SIDE_MULTIPLE))]
+        self.input_shapes = [
+            (DynamicAxis(), sum(plan.channels), slices, DynamicAxis(SIDE_MULTIPLE), DynamicAxis(SIDE_MULTIPLE))
+        ]
 
     def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
         aligned = self._preparation.read(row)
@@ -59,7 +61,7 @@ class SegmentPredictor(Predictor):
         aligned = self._preparation.read(row, answers)
         assert aligned.mask
         grid = Grid.of(aligned.lead)
-        with located(row.place(answers)):
+        with error_location(row.place(answers)):
             reference = self._labels.classes(aligned.mask, grid.affine, grid.shape)
         guess, classes = self._guess(row, aligned, networks), len(self._labels.values)
         case = Case(row, signatures(aligned.scans), int(not reference.any()))

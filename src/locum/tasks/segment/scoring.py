@@ -12,7 +12,7 @@ from nibabel.orientations import io_orientation
 
 from locum.cohort.patients import Case, patient_weights
 from locum.cohort.preparation import Grid
-from locum.evidence.classification import ratio, weighted_mean
+from locum.evidence.classification import safe_divide, weighted_mean
 from locum.evidence.estimates import Results
 from locum.evidence.segmentation import compare_regions
 from locum.tasks.contract import Chart, Json, Scorer
@@ -115,7 +115,7 @@ class SegmentScorer(Scorer):
             return weighted_mean(one * other, weights) - weighted_mean(one, weights) * weighted_mean(other, weights)
 
         spread = np.sqrt((covariance(doubt, doubt) * covariance(dice, dice)).round(6).clip(0))
-        return means | {"uncertainty_correlation": ratio(covariance(doubt, dice), spread)}
+        return means | {"uncertainty_correlation": safe_divide(covariance(doubt, dice), spread)}
 
     def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:
         shares, dice = np.linspace(0, 1, 51), results["dice"]

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
-from locum.cohort.table import folded
+from locum.cohort.table import normalised_name
 from locum.images.patches import SIDE_MULTIPLE
-from locum.tasks.settings import CommaSeparated, EncoderSettings, Names, TaughtSettings, flag, option
+from locum.tasks.settings import CommaSeparated, EncoderSettings, Names, TeacherSettings, flag, option
 
 Dimensions = Literal["2d", "slices", "3d"]
 Patch = Annotated[list[PositiveInt] | None, CommaSeparated]
@@ -15,7 +15,7 @@ Spacing = Annotated[tuple[PositiveFloat, PositiveFloat] | None, CommaSeparated]
 MOST_OPTIONAL = 4  # Every combination of them is scored.
 
 
-class SegmentSettings(EncoderSettings, TaughtSettings):
+class SegmentSettings(EncoderSettings, TeacherSettings):
     """A setting left at None follows the preset or the data."""
 
     mask: str = option("mask", "COLUMN", "The column of masks.", "Data")
@@ -61,9 +61,9 @@ class SegmentSettings(EncoderSettings, TaughtSettings):
             if getattr(self, name) and not (self.teacher_inputs or self.teacher_model)
         ]
         for names in (self.inputs + self.optional_inputs, self.teacher_inputs):
-            if len(set(map(folded, names))) < len(names):
+            if len(set(map(normalised_name, names))) < len(names):
                 faults.append(f"A column is named twice in {','.join(names)}. Name each once.")
-        if folded(self.mask) in map(folded, self.inputs + self.optional_inputs + self.teacher_inputs):
+        if normalised_name(self.mask) in map(normalised_name, self.inputs + self.optional_inputs + self.teacher_inputs):
             faults.append(f"'{self.mask}' holds the answers, so it cannot be an input too.")
         if self.patch and len(self.patch) == 3 and self.dimensions != "3d":
             faults.append("--patch with three sides needs --dimensions 3d.")

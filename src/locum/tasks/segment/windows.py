@@ -6,8 +6,8 @@ from itertools import product
 
 import numpy as np
 
-from locum.images.geometry import cut
-from locum.images.patches import whole_side
+from locum.images.geometry import crop_or_pad
+from locum.images.patches import round_up_side
 from locum.tasks.contract import Network
 from locum.tasks.segment.description import Architecture
 
@@ -24,7 +24,7 @@ def probabilities(networks: Sequence[Network], scans: np.ndarray, plan: Architec
     """
     shape = scans.shape[1:]
     reach = plan.patch if plan.volumetric else (1, FLAT_WINDOW * plan.patch[1], FLAT_WINDOW * plan.patch[2])
-    rounded = (reach[0], *map(whole_side, shape[1:]))
+    rounded = (reach[0], *map(round_up_side, shape[1:]))
     window = np.minimum(reach, rounded)
     # A window counts most at its centre.
     weight = math.prod(np.ix_(*(np.hanning(side + 2)[1:-1].astype(np.float32) + 1e-3 for side in window)))
@@ -61,7 +61,7 @@ def _in_windows(
     corners, beyond = list(product(*map(_starts, scans.shape[1:], window))), np.array([plan.context, 0, 0])
     at_once = max(1, VOXELS_GATHERED // math.prod(window))
     for batch in (corners[start : start + at_once] for start in range(0, len(corners), at_once)):
-        windows = np.stack([cut(scans, corner - beyond, window + 2 * beyond) for corner in batch])
+        windows = np.stack([crop_or_pad(scans, corner - beyond, window + 2 * beyond) for corner in batch])
         total = _with_flips(networks[0], windows)
         for network in networks[1:]:
             total += _with_flips(network, windows)

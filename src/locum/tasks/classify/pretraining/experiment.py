@@ -10,8 +10,8 @@ from torch import nn
 
 from locum.cohort.cache import SCANS, Cache
 from locum.cohort.patients import Case
-from locum.cohort.table import read_table, with_cells
-from locum.errors import InputError, Problems, located
+from locum.cohort.table import read_table, rows_with_cells
+from locum.errors import InputError, Problems, error_location
 from locum.networks.vit import patch_grid
 from locum.progress import Progress
 from locum.tasks.arms import Arm, Stage
@@ -23,7 +23,7 @@ from locum.tasks.classify.pretraining.predictor import Description, PretrainScor
 from locum.tasks.classify.pretraining.settings import PretrainSettings
 from locum.tasks.classify.survey import plan_preparation, survey
 from locum.tasks.contract import Cohorts, Experiment, Json, Network, Tested
-from locum.training.loop import Lesson
+from locum.training.loop import TrainSpec
 
 COHORT = "pre-training"
 WORST_SHOWN = 4
@@ -37,7 +37,7 @@ class PretrainExperiment(Experiment):
         table, crop = read_table(settings.table, problems), Crop(sector=not settings.keep_surround)
         if missing := table.missing([*settings.inputs, *settings.subgroups]):
             raise InputError(*problems.found, *missing)
-        rows, self.left_out = with_cells(table.rows, settings.inputs, "the cases")
+        rows, self.left_out = rows_with_cells(table.rows, settings.inputs, "the cases")
         if not rows:
             problems.add(table.no_row_with(settings.inputs))
         surveyed = survey("Reading the cases", rows, settings.inputs, crop, problems, progress)
@@ -65,7 +65,7 @@ class PretrainExperiment(Experiment):
 
     def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
         self._cache, preparation, problems = cache, self._preparation, Problems()
-        with problems.gathering(), located("--weights"):
+        with problems.collecting(), error_location("--weights"):
             self._blueprint.fetch()
 
         def prepared(case: Case) -> dict[str, np.ndarray]:
@@ -78,7 +78,7 @@ class PretrainExperiment(Experiment):
     def network(self, stage: Stage) -> nn.Module:
         return lessons.Restorer(self._blueprint.build(), self._blueprint.architecture)
 
-    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> Lesson:
+    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> TrainSpec:
         blueprint = self._blueprint
         pupil = lessons.Pupil(blueprint.build(), blueprint.architecture, self._schedule, self._preset.augments)
         lesson = lessons.pretraining(pupil, training[COHORT], self._cache)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from locum.cohort.patients import Case
 from locum.cohort.table import Row
-from locum.errors import listed
+from locum.errors import quoted_list
 from locum.evidence.classification import weighted_mean
 from locum.evidence.estimates import Results
 from locum.images.signature import signatures
@@ -25,7 +25,7 @@ class Description(BaseModel):
 
 
 def title(columns: Sequence[str]) -> str:
-    return f"Pre-training on {listed(columns)}"
+    return f"Pre-training on {quoted_list(columns)}"
 
 
 def hidden_error(network: Network, prepared: np.ndarray, patches: int) -> float:

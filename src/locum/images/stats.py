@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from locum.images.geometry import whole
+from locum.images.geometry import full_region
 from locum.images.scan import Kind, Scan
 
 SAMPLE_SIDE = 48
 
 
 @dataclass(frozen=True)
-class Traits:
+class ImageStats:
     kind: Kind
     shape: tuple[int, ...]  # Slices or frames, rows and columns.
     spacing: tuple[float, ...] | None  # In mm, in that order.
@@ -27,8 +27,8 @@ class Traits:
     notices: tuple[str, ...]
 
 
-def traits_of(scan: Scan) -> Traits:
-    region = whole(scan)
+def image_stats(scan: Scan) -> ImageStats:
+    region = full_region(scan)
     shape = tuple(np.rint(region.extent / region.voxel).astype(int).tolist())
     to_index = np.linalg.inv(scan.affine)[:3, :3] @ region.directions
     grey = scan.channels[len(scan.channels) // 2].transpose(np.abs(to_index).argmax(axis=0))
@@ -36,7 +36,7 @@ def traits_of(scan: Scan) -> Traits:
     low, high = np.percentile(small, (1, 99))
     scaled = ((small - low) / max(high - low, 1e-12)).clip(0, 1)
     steps = [np.abs(np.diff(scaled, axis=axis)).mean() for axis in (1, 2) if scaled.shape[axis] > 1]
-    return Traits(
+    return ImageStats(
         kind=scan.kind,
         shape=shape,
         spacing=tuple(region.voxel.tolist()) if scan.in_mm else None,
