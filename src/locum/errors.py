@@ -1,4 +1,4 @@
-"""Faults that the user can mend."""
+"""Errors and warnings about problems that the user can fix."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class InputError(Exception):
-    """One or more problems with the user's files or settings, each with its place and remedy."""
+    """The user's files or settings have one or more problems. Each message says where it is and how to fix it."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -17,15 +17,15 @@ class InputError(Exception):
 
 
 class StorageError(InputError):
-    """A fault of the disk and not of one case, so there is no use in going on to the next."""
+    """Reading or writing the disk failed. This affects every case, so there is no use in going on to the next."""
 
 
 class InputWarning(UserWarning):
-    """A file was read, but something about it had to be decided."""
+    """A file was read, but only by making an assumption or a correction."""
 
 
 class Problems:
-    """Gathers problems, so that the user sees all of them at once."""
+    """A collection of error messages, so that the user sees all of them at once."""
 
     def __init__(self) -> None:
         self.found: list[str] = []
@@ -49,20 +49,20 @@ class Problems:
 
 @contextmanager
 def error_location(place: str) -> Iterator[None]:
-    """Puts `place` before each problem raised inside."""
+    """Prefix `place` to the message of every `InputError` raised in the block."""
     try:
         yield
     except InputError as error:
         raise type(error)(*(f"{place}: {problem}" for problem in error.problems)) from error
 
 
-def quoted_list(names: Iterable[str], most: int = 20) -> str:
+def quoted_list(names: Iterable[str], limit: int = 20) -> str:
     quoted = [f"'{name}'" for name in names]
-    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
+    return ", ".join(quoted[:limit]) + (f" and {len(quoted) - limit} more" if len(quoted) > limit else "")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known name or, with none near, all of them."""
+    """Return a sentence that suggests the closest known name, or lists the known names if none is close."""
     choices = list(known)
     nearest = get_close_matches(name, choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from {quoted_list(choices, 50)}."

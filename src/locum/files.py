@@ -1,4 +1,4 @@
-"""Writes files so that a reader finds the old one or the whole new one, and takes turns with other processes."""
+"""Atomic file writes, checksummed files, and locks between processes."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ CHECKSUM_BYTES = sha256().digest_size
 
 
 def partial_path(path: Path) -> Path:
-    """The name is fixed, so the next attempt replaces what a killed one left. It keeps the ending, for the format."""
+    """Return the temporary path for `path`. It keeps the extension, and is fixed so that a retry replaces leftovers."""
     return path.with_name(f".partial-{path.name}")
 
 
@@ -25,14 +25,14 @@ def handle_write_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"{path} cannot be written ({error.strerror or error}). Free some space or mend its permissions, and run"
+            f"{path} cannot be written ({error.strerror or error}). Free some space or fix its permissions, and run"
             " the same command again: finished work is kept."
         ) from error
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which then takes the place of `path`."""
+    """Yield a temporary path that replaces `path` once written, so that no reader sees a half-written file."""
     partial = partial_path(path)
     with handle_write_errors(path):
         try:
@@ -50,18 +50,18 @@ def write_bytes(path: Path, *parts: bytes) -> None:
 
 
 def write_checksummed(path: Path, content: bytes) -> None:
-    """After its checksum."""
+    """Write the content, preceded by its SHA-256 checksum."""
     write_bytes(path, sha256(content).digest(), content)
 
 
 def read_checksummed(path: Path) -> bytes | None:
-    """None if the file is missing or damaged."""
+    """Return the content saved by `write_checksummed`, or None if the file is missing or damaged."""
     try:
         with path.open("rb") as file:
-            seal, content = file.read(CHECKSUM_BYTES), file.read()
+            checksum, content = file.read(CHECKSUM_BYTES), file.read()
     except FileNotFoundError:
         return None
-    return content if sha256(content).digest() == seal else None
+    return content if sha256(content).digest() == checksum else None
 
 
 def stored_checksum(path: Path) -> str:
@@ -71,7 +71,7 @@ def stored_checksum(path: Path) -> str:
 
 @contextmanager
 def file_lock(path: Path, progress: Progress | None = None) -> Iterator[None]:
-    """Waits for its turn. The system frees the lock when a process ends, however it ends."""
+    """Hold an exclusive lock, waiting for it if necessary. The system releases it even if the process is killed."""
     lock = FileLock(path)
     with handle_write_errors(path):
         try:

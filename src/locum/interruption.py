@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a command at once, or wait for a moment at which its work can be saved."""
+"""Handling of Ctrl-C and SIGTERM: stop at once, or defer the stop until the work can be saved."""
 
 import signal
 import threading
@@ -15,14 +15,14 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
-    numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()  # No other thread gets any.
-    before = {number: signal.signal(number, lambda number, frame: handler(number)) for number in numbers}
+def _signal_handler(handler: Callable[[int], None]) -> Iterator[None]:
+    handled = SIGNALS if threading.current_thread() is threading.main_thread() else ()  # Only it receives signals.
+    previous = {number: signal.signal(number, lambda number, frame: handler(number)) for number in handled}
     try:
         yield
     finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier or signal.SIG_DFL)
+        for number, original in previous.items():
+            signal.signal(number, original or signal.SIG_DFL)
 
 
 @contextmanager
@@ -30,21 +30,21 @@ def stop_on_signal() -> Iterator[None]:
     def stop(number: int) -> None:
         raise Stopped(number)
 
-    with _handled_by(stop):
+    with _signal_handler(stop):
         yield
 
 
 @contextmanager
 def defer_signals() -> Iterator[list[int]]:
-    """Gives the signals that have come, for the caller to act on. A second Ctrl-C does not wait."""
+    """Delay signals until the block ends, and yield the list of those received. A second Ctrl-C stops at once."""
     received: list[int] = []
 
-    def note(number: int) -> None:
+    def record(number: int) -> None:
         if number == signal.SIGINT and number in received:
             raise Stopped(number)
         received.append(number)
 
-    with _handled_by(note):
+    with _signal_handler(record):
         yield received
     if received:
         raise Stopped(received[0])

@@ -1,4 +1,4 @@
-"""How long work tells its caller where it is."""
+"""Progress reporting for long-running work."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
-    """A cluster's job may have far fewer than its node."""
+    """Count the cores that this process may use. A cluster job may have far fewer than its node."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -24,19 +24,19 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Shows nothing."""
+    """The base class of progress reporters. It shows nothing."""
 
     def say(self, message: str) -> None:
         pass
 
     def begin(self, label: str, total: float) -> None:
-        """Starts a phase of `total` units of work, and ends the one before."""
+        """End the current phase, and start one with `total` units of work."""
 
     def advance(self, amount: float = 1, label: str | None = None) -> None:
         pass
 
     def in_parallel(self, label: str, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Does `work` on every item, as one phase. Threads suffice: decoding and resampling release the GIL."""
+        """Apply `work` to every item, as one phase. Threads suffice, as decoding and resampling release the GIL."""
         self.begin(label, len(items))
         results = []
         with ThreadPoolExecutor(min(8, usable_cores())) as pool:
@@ -47,14 +47,14 @@ class Progress:
 
 
 class Lines(Progress):
-    """Prints a line as each phase begins, and the time left now and then."""
+    """A reporter that prints a line when each phase begins, and the remaining time at intervals."""
 
     def say(self, message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
     def begin(self, label: str, total: float) -> None:
         self.label, self.total, self.done = label, total, 0.0
-        self.began = self.shown = monotonic()
+        self.start_time = self.last_shown = monotonic()
         self.announce()
 
     def advance(self, amount: float = 1, label: str | None = None) -> None:
@@ -66,9 +66,9 @@ class Lines(Progress):
         self.say(f"{self.label}...")
 
     def show(self) -> None:
-        if monotonic() - self.shown >= SECONDS_BETWEEN_LINES:
-            self.shown = monotonic()
+        if monotonic() - self.last_shown >= SECONDS_BETWEEN_LINES:
+            self.last_shown = monotonic()
             self.say(f"{self.label}; {self.done / self.total:.0%} done, {self.time_left()}")
 
     def time_left(self) -> str:
-        return f"about {duration((monotonic() - self.began) * max(self.total / self.done - 1, 0))} left"
+        return f"about {duration((monotonic() - self.start_time) * max(self.total / self.done - 1, 0))} left"

@@ -1,4 +1,4 @@
-"""An nnU-Net or Medical Segmentation Decathlon data set, as the lines of a table."""
+"""Conversion of an nnU-Net or Medical Segmentation Decathlon data set to table rows."""
 
 import json
 import re
@@ -7,47 +7,43 @@ from typing import Any
 
 from locum.errors import InputError
 
-DESCRIPTION = "dataset.json"
-TRAINING, TEST = "imagesTr", "imagesTs"
+DATASET_JSON = "dataset.json"
+TRAIN_IMAGES, TEST_IMAGES = "imagesTr", "imagesTs"
 
 
-def find_description(path: Path) -> Path | None:
-    """A data set is named by its folder or its dataset.json, and its test cases by their own folder."""
-    file = (
-        path
-        if path.suffix.lower() == ".json"
-        else (path.parent if path.name in (TRAINING, TEST) else path) / DESCRIPTION
-    )
+def find_dataset_json(path: Path) -> Path | None:
+    """Find dataset.json, given that file, the data set's folder, or its imagesTr or imagesTs folder."""
+    folder = path.parent if path.name in (TRAIN_IMAGES, TEST_IMAGES) else path
+    file = path if path.suffix.lower() == ".json" else folder / DATASET_JSON
     return file if file.is_file() else None
 
 
 def dataset_lines(file: Path, *, test: bool) -> list[list[str]]:
-    """A header and a line for each case, with paths relative to `file`."""
+    """Return a header row and a row for each case, with paths relative to `file`."""
     try:
-        described = json.loads(file.read_text(encoding="utf-8-sig"))
-        names = described.get("channel_names") or described["modality"]
+        metadata = json.loads(file.read_text(encoding="utf-8-sig"))
+        names = metadata.get("channel_names") or metadata["modality"]
         channels = [str(names[number]) for number in sorted(names, key=int)]
-        if "ignore" in described.get("labels", {}):
+        if "ignore" in metadata.get("labels", {}):
             raise InputError(
                 f"{file} has an 'ignore' label, which would be learned as a class. See --mask-slices drawn."
             )
-        cases = _listed(described, file.parent, len(channels), test) or _found(
-            described, file.parent, len(channels), test
-        )
+        arguments = (metadata, file.parent, len(channels), test)
+        cases = _cases_from_json(*arguments) or _cases_from_files(*arguments)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
-            f"{file} does not describe an nnU-Net or Decathlon data set ({error!r}). Mend it, or write a table."
+            f"{file} does not describe an nnU-Net or Decathlon data set ({error!r}). Fix it, or write a table."
         ) from error
     columns = [name if channels.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(channels)]
     return [["case", "mask", *columns], *([case, *cells] for case, cells in cases.items())]
 
 
-def _listed(described: dict[str, Any], folder: Path, channels: int, test: bool) -> dict[str, list[str]]:
-    """Cases that the description names itself. A Decathlon image holds all its channels in one file."""
-    if "dataset" in described and not test:
-        return {case: [files["label"], *files["images"]] for case, files in described["dataset"].items()}
+def _cases_from_json(metadata: dict[str, Any], folder: Path, channels: int, test: bool) -> dict[str, list[str]]:
+    """Return the cases that dataset.json lists. A Decathlon image holds all its channels in one file."""
+    if "dataset" in metadata and not test:
+        return {case: [files["label"], *files["images"]] for case, files in metadata["dataset"].items()}
     cases = {}
-    for entry in described.get("test" if test else "training", []):
+    for entry in metadata.get("test" if test else "training", []):
         image, mask = (entry, "") if isinstance(entry, str) else (entry["image"], entry.get("label", ""))
         if (folder / image).exists() or not (folder / image.replace(".nii", "_0000.nii")).exists():
             choices = [f"#volume={number}" for number in range(channels)] if channels > 1 else [""]
@@ -55,9 +51,9 @@ def _listed(described: dict[str, Any], folder: Path, channels: int, test: bool) 
     return cases
 
 
-def _found(described: dict[str, Any], folder: Path, channels: int, test: bool) -> dict[str, list[str]]:
-    """Cases by nnU-Net's file names. A channel or a mask with no file is an empty cell."""
-    ending, images = described.get("file_ending", ".nii.gz"), TEST if test else TRAINING
+def _cases_from_files(metadata: dict[str, Any], folder: Path, channels: int, test: bool) -> dict[str, list[str]]:
+    """Find cases by nnU-Net's file naming convention. A missing channel or mask becomes an empty cell."""
+    ending, images = metadata.get("file_ending", ".nii.gz"), TEST_IMAGES if test else TRAIN_IMAGES
     matches = (re.fullmatch(rf"([^.].*)_\d{{4}}{re.escape(ending)}", file.name) for file in (folder / images).iterdir())
     cases = {}
     for case in sorted({match[1] for match in matches if match}):

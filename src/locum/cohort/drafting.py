@@ -1,4 +1,4 @@
-"""Drafts a table of cases from a DICOM export: a row for each study, and a column for each sequence."""
+"""Drafting of a table of cases from a DICOM export: a row for each study, and a column for each sequence."""
 
 import os
 import re
@@ -19,29 +19,29 @@ from locum.progress import Progress
 
 FIXED_COLUMNS = ("case", "patient", "study", "date", "age", "sex", "body_part", "series")
 YEARS_PER_UNIT = {"Y": 1, "M": 1 / 12, "W": 1 / 52, "D": 1 / 365}
-WITHIN_SERIES = ("orientation", "echo", "type", "b", "time")
+SUBSERIES_KEYS = ("orientation", "echo", "type", "b", "time")
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Patterns match anywhere in the text, in any letter case; `*` stands for anything."""
+    """The criteria for including a series. Patterns match anywhere in the text, ignoring case; `*` is a wildcard."""
 
     descriptions: Sequence[str] = ()
     body_parts: Sequence[str] = ()
-    least_age: float | None = None
-    most_age: float | None = None
-    sequences: Mapping[str, str] = field(default_factory=dict)  # A column for the descriptions that match a pattern.
+    min_age: float | None = None
+    max_age: float | None = None
+    sequences: Mapping[str, str] = field(default_factory=dict)  # Column name to series description pattern.
 
-    def objection(self, stack: Stack) -> str | None:
+    def exclusion_reason(self, stack: Stack) -> str | None:
         tags, description = stack.frames[0].tags, stack.keys["description"]
         if not _matches(description, self.descriptions) or not _matches(description, list(self.sequences.values())):
             return "another description"
         if not _matches(tags["BodyPartExamined"], self.body_parts):
             return "another body part" if tags["BodyPartExamined"] else "no body part given"
-        if self.least_age is not None or self.most_age is not None:
+        if self.min_age is not None or self.max_age is not None:
             if (age := _age(tags)) is None:
                 return "no age given"
-            if age < (self.least_age or 0) or (self.most_age is not None and age > self.most_age):
+            if age < (self.min_age or 0) or (self.max_age is not None and age > self.max_age):
                 return "another age"
         return None
 
@@ -50,8 +50,8 @@ class Filter:
 class Draft:
     rows: list[dict[str, str]]
     columns: Counter[str]  # How many rows have each sequence.
-    left_out: Counter[str]  # How many scans, by reason.
-    damaged: list[str]
+    left_out: Counter[str]  # The number of excluded scans, by reason.
+    damaged: list[str]  # An error message for each unreadable file.
 
 
 def draft_table(folder: Path, out: Path, wanted: Filter, progress: Progress) -> Draft:
@@ -60,11 +60,11 @@ def draft_table(folder: Path, out: Path, wanted: Filter, progress: Progress) -> 
     if out.exists():
         raise InputError(f"{out} exists, and Locum overwrites nothing. Choose another --out, or remove it.")
     stacks, damaged = _read_headers(folder, progress)
-    objections = [wanted.objection(stack) for stack in stacks]
-    left_out = Counter(filter(None, objections))
+    reasons = [wanted.exclusion_reason(stack) for stack in stacks]
+    left_out = Counter(filter(None, reasons))
     studies = defaultdict(list)
-    for stack, cell, objection in zip(stacks, _cells(stacks, out.parent), objections, strict=True):
-        if not objection:
+    for stack, cell, excluded in zip(stacks, _path_cells(stacks, out.parent), reasons, strict=True):
+        if not excluded:
             tags = stack.frames[0].tags
             studies[tags["PatientID"], tags["StudyDate"], tags["StudyInstanceUID"]].append((stack, cell))
     if not studies:
@@ -76,7 +76,7 @@ def draft_table(folder: Path, out: Path, wanted: Filter, progress: Progress) -> 
     for number, ((patient, *_), scans) in enumerate(sorted(studies.items(), key=lambda item: item[0]), 1):
         visits[patient] += 1
         case = f"study_{number}" if not patient else patient if counts[patient] == 1 else f"{patient}_{visits[patient]}"
-        rows.append({"case": case} | _row(scans, wanted.sequences))
+        rows.append({"case": case} | _study_row(scans, wanted.sequences))
     columns = Counter(name for row in rows for name in row if name not in FIXED_COLUMNS)
     create_folder(out.parent)
     write_csv(out, rows, [*FIXED_COLUMNS, *(name for name, _ in columns.most_common())])
@@ -97,31 +97,31 @@ def _read_headers(folder: Path, progress: Progress) -> tuple[list[Stack], list[s
     return find_stacks(frames), damaged
 
 
-def _cells(stacks: Sequence[Stack], beside: Path) -> list[str]:
-    """For each stack, the nearest path that holds all its series' files, and what tells it from the rest there."""
+def _path_cells(stacks: Sequence[Stack], table_folder: Path) -> list[str]:
+    """Return each stack's table cell: the deepest path that holds its series, and any `#key=value` to select it."""
     files: dict[object, set[Path]] = defaultdict(set)
     for stack in stacks:
-        files[_unit(stack)].update(frame.file for frame in stack.frames)
-    homes = {unit: Path(os.path.commonpath(list(each))) for unit, each in files.items()}
-    within: dict[Path, list[Stack]] = {home: [] for home in homes.values()}
+        files[_series_key(stack)].update(frame.file for frame in stack.frames)
+    roots = {key: Path(os.path.commonpath(list(each))) for key, each in files.items()}
+    stacks_under: dict[Path, list[Stack]] = {root: [] for root in roots.values()}
     for stack in stacks:
-        for place in {place for frame in stack.frames for place in (frame.file, *frame.file.parents)} & within.keys():
-            within[place].append(stack)
+        paths = {path for frame in stack.frames for path in (frame.file, *frame.file.parents)}
+        for path in paths & stacks_under.keys():
+            stacks_under[path].append(stack)
     cells = []
     for stack in stacks:
-        home = homes[_unit(stack)]
-        choice = distinguishing_keys(stack.keys, [each.keys for each in within[home]])
-        cells.append(
-            f"./{Path(os.path.relpath(home, beside)).as_posix()}".replace("./../", "../", 1) + format_choice(choice)
-        )
+        root = roots[_series_key(stack)]
+        choice = distinguishing_keys(stack.keys, [each.keys for each in stacks_under[root]])
+        relative = Path(os.path.relpath(root, table_folder)).as_posix()
+        cells.append(f"./{relative}".replace("./../", "../", 1) + format_choice(choice))
     return cells
 
 
-def _unit(stack: Stack) -> object:
+def _series_key(stack: Stack) -> object:
     return stack.frames[0].file if "image" in stack.keys else (stack.keys["uid"], stack.keys["series"])
 
 
-def _row(scans: Sequence[tuple[Stack, str]], sequences: Mapping[str, str]) -> dict[str, str]:
+def _study_row(scans: Sequence[tuple[Stack, str]], sequences: Mapping[str, str]) -> dict[str, str]:
     tags = scans[0][0].frames[0].tags
     age = _age(tags)
     row = {
@@ -138,14 +138,12 @@ def _row(scans: Sequence[tuple[Stack, str]], sequences: Mapping[str, str]) -> di
         description = stack.keys["description"]
         name = next((column for column, pattern in sequences.items() if _matches(description, [pattern])), description)
         siblings = [other.keys for other, _ in scans if other.keys["uid"] == stack.keys["uid"]]
-        parts = [
-            f"{key} {value}" for key, value in distinguishing_keys(stack.keys, siblings).items() if key in WITHIN_SERIES
-        ]
-        name = re.sub(r"\W+", "_", normalised_name(" ".join([name or stack.frames[0].tags["Modality"], *parts]))).strip(
-            "_"
-        )
+        choice = distinguishing_keys(stack.keys, siblings)
+        parts = [f"{key} {value}" for key, value in choice.items() if key in SUBSERIES_KEYS]
+        name = normalised_name(" ".join([name or stack.frames[0].tags["Modality"], *parts]))
+        name = re.sub(r"\W+", "_", name).strip("_")
         names.append(f"{name}_scan" if name in (*FIXED_COLUMNS, "") else name)
-    # A sequence that was repeated fills no plain column: which to use is the user's choice.
+    # A repeated sequence goes in numbered columns (t1.1, t1.2) only, because the user must choose which to use.
     for index, (name, (_, cell)) in enumerate(zip(names, scans, strict=True)):
         row[name if names.count(name) == 1 else f"{name}.{names[: index + 1].count(name)}"] = cell
     return row
@@ -158,11 +156,11 @@ def _matches(text: str, patterns: Sequence[str]) -> bool:
 
 
 def _age(tags: Mapping[str, str]) -> int | None:
-    """In whole years."""
+    """Return the patient's age in whole years, or None if the tags do not give it."""
     if match := re.fullmatch(r"(\d+)([YMWD]?)", tags["PatientAge"].upper()):
         return int(int(match[1]) * YEARS_PER_UNIT[match[2] or "Y"])
     try:
-        born, seen = (datetime.strptime(tags[name], "%Y%m%d") for name in ("PatientBirthDate", "StudyDate"))
+        born, scanned = (datetime.strptime(tags[name], "%Y%m%d") for name in ("PatientBirthDate", "StudyDate"))
     except ValueError:
         return None
-    return seen.year - born.year - ((seen.month, seen.day) < (born.month, born.day))
+    return scanned.year - born.year - ((scanned.month, scanned.day) < (born.month, born.day))

@@ -1,4 +1,4 @@
-"""Writes results under names and in cells that came from the user."""
+"""Output folders and files, written safely even though case names and cells come from the user."""
 
 import csv
 import json
@@ -26,7 +26,7 @@ def create_folder(folder: Path) -> None:
 
 
 def file_stem(case: str) -> str:
-    """A safe file name that no other case shares, even where letter case does not count."""
+    """Return a safe file name that is unique to the case, even on a case-insensitive file system."""
     if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", case):
         return case
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", case).strip("_-")[:60] or "case"
@@ -36,8 +36,8 @@ def file_stem(case: str) -> str:
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
     with atomic_write(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_inert, columns))
-        writer.writerows([_inert(row.get(column, "")) for column in columns] for row in rows)
+        writer.writerow(map(_safe_cell, columns))
+        writer.writerows([_safe_cell(row.get(column, "")) for column in columns] for row in rows)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -45,7 +45,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def read_versioned(path: Path, newest: int, hint: str) -> dict[str, Any]:
-    """Reads a JSON file of Locum's own, unless it is from a later format."""
+    """Read one of Locum's JSON files, and reject it if its format version is above `newest`."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         is_newer = content["format"] > newest
@@ -58,8 +58,8 @@ def read_versioned(path: Path, newest: int, hint: str) -> dict[str, Any]:
     return content
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+def _safe_cell(value: Any) -> Any:
+    """Blank a NaN, and prefix an apostrophe to text that a spreadsheet would otherwise run as a formula."""
     if isinstance(value, float) and math.isnan(value):
         return ""
     is_formula = isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) and not re.fullmatch(r"-\d+", value)

@@ -1,4 +1,4 @@
-"""Reads the user's table of cases. Every cell stays text, so that `007` and `NA` are ids like any other."""
+"""Reading of the user's table of cases. Every cell stays text, so that `007` and `NA` are ids like any other."""
 
 import csv
 import io
@@ -10,27 +10,27 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from locum.cohort.datasets import TEST, dataset_lines, find_description
+from locum.cohort.datasets import TEST_IMAGES, dataset_lines, find_dataset_json
 from locum.errors import InputError, Problems, quoted_list, suggestion
 
 SEPARATORS = ",;\t|"
-Line = tuple[int, list[str]]
+Line = tuple[int, list[str]]  # The row number, and the cells.
 
 
 def normalised_name(text: str) -> str:
-    """The form in which names are compared: letter case, spacing and Unicode composition don't count."""
+    """Normalise a name for comparison, so that letter case, spacing and Unicode composition are ignored."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def normalised_value(text: str) -> str:
-    """As `folded`, and the `1.0` that a spreadsheet makes of `1` is `1`."""
+    """Normalise a cell like a name, and turn the `1.0` that a spreadsheet makes of `1` back into `1`."""
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", normalised_name(text))
 
 
 @dataclass(frozen=True, eq=False)
 class Row:
     table: Path
-    number: int | None  # As an editor or spreadsheet shows it. None for scans named without a table.
+    number: int | None  # The row number in an editor or spreadsheet. None for scans given without a table.
     cells: Mapping[str, str]
 
     def __getitem__(self, column: str) -> str:
@@ -45,7 +45,7 @@ class Row:
         return self["patient"] or self.case
 
     def path(self, column: str) -> Path:
-        """macOS stores an accent apart from its letter and other systems do not, so either spelling is found."""
+        """Resolve a cell's path against the table's folder. Both Unicode forms are tried, as macOS splits accents."""
         written = self[column].replace("\\", "/")
         forms = [
             self.table.parent / each
@@ -54,6 +54,7 @@ class Row:
         return next((path for path in forms if os.path.exists(str(path).partition("#")[0])), forms[0])  # noqa: PTH110
 
     def place(self, column: str | None = None) -> str:
+        """Describe where this row, or one of its cells, is in the table, for error messages."""
         row = f"{self.table}, row {self.number} (case {self.case})" if self.number else f"case {self.case}"
         return f"{row}, column '{column}'" if column else row
 
@@ -68,7 +69,7 @@ class Table:
         return normalised_name(column) in self.columns
 
     def missing(self, columns: Iterable[str]) -> list[str]:
-        """A problem for each of these columns that the table lacks."""
+        """Return an error message for each of these columns that the table lacks."""
         return [
             f"{self.path} has no column '{column}'. {suggestion(normalised_name(column), self.columns)}"
             for column in columns
@@ -84,12 +85,12 @@ class Table:
 @dataclass(frozen=True)
 class LeftOut:
     row: Row
-    table: str  # What the report calls the table, since it may not give its path.
+    table: str  # The table's name in the report, which must not show paths.
     reason: str
 
 
 def rows_with_cells(rows: Iterable[Row], columns: Sequence[str], table: str) -> tuple[list[Row], list[LeftOut]]:
-    """The rows that have something in all of these columns, and the others."""
+    """Split rows into those with all of these columns filled in, and those left out."""
     complete, lacking = [], []
     for row in rows:
         if empty := [column for column in columns if not row[column]]:
@@ -100,18 +101,19 @@ def rows_with_cells(rows: Iterable[Row], columns: Sequence[str], table: str) -> 
 
 
 def row_of_scans(paths: Mapping[str, str | Path]) -> Row:
-    """One case without a table, named after its first file."""
+    """Build the row for a single case given without a table, named after its first file."""
     cells = {normalised_name(column): str(path) for column, path in paths.items()}
     first = Path(next(iter(cells.values())).partition("#")[0].removesuffix(".gz"))
     return Row(Path(), None, {"case": first.stem or "case"} | cells)
 
 
 def read_table(path: Path, problems: Problems) -> Table:
-    """Reads CSV, TSV, XLSX or a data set's folder. Raises if there is none; single rows' faults go to `problems`."""
+    """Read a CSV, TSV or XLSX table, or an nnU-Net data set. Errors in single rows go to `problems`; others raise."""
     remedy = "Add one, with a name for each row."
-    if description := find_description(path):
-        names, body = _below_header(description, [dataset_lines(description, test=path.name == TEST)], "case", remedy)
-        path = description
+    if dataset_json := find_dataset_json(path):
+        lines = dataset_lines(dataset_json, test=path.name == TEST_IMAGES)
+        names, body = _split_header(dataset_json, [lines], "case", remedy)
+        path = dataset_json
     elif not path.is_file():
         raise InputError(
             f"The table {path} does not exist, or is a folder with no dataset.json. Name a CSV, TSV or XLSX file;"
@@ -137,50 +139,51 @@ def read_table(path: Path, problems: Problems) -> Table:
 
 
 def read_sheet(path: Path, key: str, remedy: str) -> tuple[list[str], list[Line]]:
-    """The folded names in the header, which is the first line to have the column `key`, and the lines below it."""
+    """Return the normalised column names and the lines below them. The header is the first line with `key` in it."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Correct the path; in a table it is relative to the table.")
-    return _below_header(path, _sheets(path) if path.suffix.lower() == ".xlsx" else _splittings(path), key, remedy)
+    return _split_header(path, _parse_xlsx(path) if path.suffix.lower() == ".xlsx" else _parse_csv(path), key, remedy)
 
 
 def parse_number(cell: str) -> float:
-    """With a decimal point or a decimal comma."""
+    """Parse a number written with a decimal point or a decimal comma."""
     if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?", cell):
         raise InputError(f"'{cell}' is not a number. Write one such as 12.5.")
     return float(cell.replace(",", "."))
 
 
-def _below_header(path: Path, readings: list[list[list[str]]], key: str, remedy: str) -> tuple[list[str], list[Line]]:
-    candidates = [lines for reading in readings if (lines := _from_header(reading, key))]
+def _split_header(path: Path, parses: list[list[list[str]]], key: str, remedy: str) -> tuple[list[str], list[Line]]:
+    """Split the header from the body. `parses` has one grid of cells for each worksheet or candidate separator."""
+    candidates = [lines for grid in parses if (lines := _lines_from_header(grid, key))]
     if not candidates:
         raise InputError(f"{path} has no header with a column '{key}'. {remedy}")
     if path.suffix.lower() == ".xlsx" and len(candidates) > 1:
         raise InputError(f"{path} has several sheets with a column '{key}'. Save the one to use as its own file.")
     (_, header), *body = max(candidates, key=lambda lines: len(lines[0][1]))
     names = [normalised_name(name) for name in header]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{path} has more than one column named {quoted_list(twice)}. Rename or remove one.")
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{path} has more than one column named {quoted_list(repeated)}. Rename or remove one.")
     return names, body
 
 
-def _from_header(lines: list[list[str]], key: str) -> list[Line]:
-    """The numbered lines from the header on, without blank ones. Whatever stands above the header is a title."""
+def _lines_from_header(lines: list[list[str]], key: str) -> list[Line]:
+    """Return the numbered, non-blank lines from the header on. Anything above the header is taken to be a title."""
     stripped = [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(lines, 1)]
     filled = [line for line in stripped if any(line[1])]
     start = next((index for index, (_, cells) in enumerate(filled) if key in map(normalised_name, cells)), len(filled))
     return filled[start:]
 
 
-def _splittings(path: Path) -> list[list[list[str]]]:
-    """The text split by each separator in turn: the right one reveals the header."""
+def _parse_csv(path: Path) -> list[list[list[str]]]:
+    """Parse the text once with each separator. Only the right one yields the header."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return [list(csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)) for mark in SEPARATORS]
+        return [list(csv.reader(io.StringIO(text), delimiter=sep, skipinitialspace=True)) for sep in SEPARATORS]
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not UTF-8 text ({error}). Save it as 'CSV UTF-8' or as XLSX.") from error
 
 
-def _sheets(path: Path) -> list[list[list[str]]]:
+def _parse_xlsx(path: Path) -> list[list[list[str]]]:
     import openpyxl
 
     try:

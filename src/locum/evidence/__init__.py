@@ -1,1 +1,1 @@
-"""Metrics, intervals and tests: arrays in, numbers out."""
+"""Metrics, confidence intervals and significance tests, computed from plain arrays."""

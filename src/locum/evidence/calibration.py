@@ -1,16 +1,16 @@
-"""Turns a network's logits into probabilities that mean what they say."""
+"""Calibration of a network's logits into probabilities."""
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-LEAST_SCALE = 0.01  # Above zero: calibration may flatten the ranking, but never reverse it.
+MIN_SCALE = 0.01  # Positive, so that calibration can flatten the scores but never reverse their ranking.
 
 
 def fit_calibration(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
-    """The scale and per-class bias for softmax(scale · logits + bias). With two classes this is Platt scaling.
+    """Fit the scale and per-class bias of softmax(scale · logits + bias), for `logits` of cases × classes.
 
-    Platt's softened targets keep the fit finite where a small cohort happens to be perfectly separated.
+    With two classes this is Platt scaling. Its smoothed targets keep the fit finite if the classes separate perfectly.
     """
     classes = logits.shape[1]
     counts = np.bincount(labels, minlength=classes)[labels, None]
@@ -21,6 +21,6 @@ def fit_calibration(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.n
         error = np.exp(log_probabilities) - targets
         return -(targets * log_probabilities).sum(), np.r_[(error * logits).sum(), error.sum(axis=0)]
 
-    bounds = [(LEAST_SCALE, None)] + [(None, None)] * classes
+    bounds = [(MIN_SCALE, None)] + [(None, None)] * classes
     fitted = minimize(loss, np.r_[1.0, np.zeros(classes)], jac=True, bounds=bounds).x
     return float(fitted[0]), fitted[1:]

@@ -1,7 +1,7 @@
-"""Metrics of a yes-or-no question.
+"""Binary classification metrics.
 
-Each takes `weights` of resamples × cases and gives a value per resample, so that a whole bootstrap is one call.
-A resample that lacks a class gives NaN.
+`truth` and `score` have one value per case, and `weights` is bootstrap resamples × cases. Each metric returns one value
+per resample, so that a whole bootstrap is one call. A resample that lacks a class gives NaN.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ def weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def auc(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The chance that a positive outscores a negative; a tie counts half."""
+    """Return the area under the ROC curve: the probability that a positive outscores a negative. Ties count half."""
     positives, negatives = _weight_by_score(truth, score, weights)
     above = positives.cumsum(axis=1) - positives / 2
     return safe_divide((above * negatives).sum(axis=1), positives.sum(axis=1) * negatives.sum(axis=1))
@@ -29,7 +29,7 @@ def average_precision(truth: np.ndarray, score: np.ndarray, weights: np.ndarray)
 
 
 def _weight_by_score(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weight of positives and of negatives at each distinct score, highest first."""
+    """Sum the weights of positives and of negatives at each distinct score: resamples × scores, highest first."""
     order = np.argsort(-score, kind="stable")
     starts = np.flatnonzero(np.r_[True, np.diff(score[order]) != 0])
     ordered = weights[:, order]
@@ -38,12 +38,12 @@ def _weight_by_score(truth: np.ndarray, score: np.ndarray, weights: np.ndarray) 
 
 
 def youden_threshold(truth: np.ndarray, score: np.ndarray) -> float:
-    """The cut with the highest sensitivity plus specificity, midway between the scores on either side of it."""
-    levels = np.unique(score)[::-1]
-    if len(levels) == 1:
-        return float(levels[0])
+    """Return the threshold that maximises sensitivity plus specificity, midway between the two nearest scores."""
+    scores = np.unique(score)[::-1]
+    if len(scores) == 1:
+        return float(scores[0])
     positives, negatives = (weight[0].cumsum() for weight in _weight_by_score(truth, score, np.ones((1, len(score)))))
     youden = (positives / positives[-1] - negatives / negatives[-1])[:-1]
     best = np.flatnonzero(np.isclose(youden, youden.max()))
-    cut = best[len(best) // 2]
-    return float((levels[cut] + levels[cut + 1]) / 2)
+    index = best[len(best) // 2]
+    return float((scores[index] + scores[index + 1]) / 2)

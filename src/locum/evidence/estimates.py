@@ -1,11 +1,11 @@
-"""Any metric's value and interval for one arm, and for the difference between two."""
+"""Estimates and bootstrap confidence intervals of any metric, for one arm or for the difference between two."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy  # It loads `stats` at first use, which prediction never comes to.
+import scipy  # `scipy.stats` then loads lazily, so prediction never pays for importing it.
 
 from locum.evidence.classification import safe_divide
 from locum.evidence.significance import bootstrap_p, corrected_standard_error, corrected_t_p
@@ -15,17 +15,17 @@ POWER = 0.8
 RESAMPLES = 2000
 
 Results = Mapping[str, np.ndarray]  # Named columns, with a value for each case.
-Metrics = Callable[[Results, np.ndarray], Mapping[str, np.ndarray]]  # Given weights of resamples × cases.
-Figures = dict[str, Any]
+Metrics = Callable[[Results, np.ndarray], Mapping[str, np.ndarray]]  # Takes weights of resamples × cases.
+Figures = dict[str, Any]  # An estimate as JSON: "value", the interval's "low" and "high", and any p-values.
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """One arm's results on patients it never saw, once for each repeat of the cross-validation."""
+    """One arm's results on held-out patients, for each repeat of the cross-validation."""
 
-    patients: np.ndarray
+    patients: np.ndarray  # Each case's patient.
     repeats: list[Results]
-    folds: list[np.ndarray]
+    folds: list[np.ndarray]  # For each repeat, each case's fold.
 
     def take(self, index: np.ndarray) -> "Outcomes":
         repeats: list[Results] = [{name: values[index] for name, values in each.items()} for each in self.repeats]
@@ -34,7 +34,7 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class Samples:
-    """A metric over all cases, over each bootstrap resample of patients, and over each fold."""
+    """A metric's value on all cases, on each bootstrap resample of patients, and on each fold."""
 
     value: float
     resampled: np.ndarray
@@ -44,11 +44,11 @@ class Samples:
         return Samples(self.value - other.value, self.resampled - other.resampled, self.by_fold - other.by_fold)
 
     def __truediv__(self, other: "Samples") -> "Samples":
-        """With no figure for single folds, whose ratios are too unstable to mean anything."""
+        """Divide two metrics. Per-fold ratios are dropped, because they are too unstable to mean anything."""
         return Samples(self.value / other.value, safe_divide(self.resampled, other.resampled), np.array([]))
 
     def figures(self) -> Figures:
-        """None stands for what the cases can't show, such as an AUC within one class."""
+        """Return the value and its percentile interval, or Nones if undefined, as for an AUC with one class."""
         resampled, by_fold = _finite(self.resampled), _finite(self.by_fold)
         if not np.isfinite(self.value) or not resampled.size:
             return {"value": None, "low": None, "high": None}
@@ -60,10 +60,10 @@ class Samples:
 
 
 def bootstrap(outcomes: Outcomes, metrics: Metrics) -> dict[str, Samples]:
-    """Resamples depend only on the patients, so two arms on the same cases are paired."""
-    people, person = np.unique(outcomes.patients, return_inverse=True)
-    draws = np.random.default_rng(0).multinomial(len(people), np.full(len(people), 1 / len(people)), RESAMPLES)
-    weights = np.vstack([np.ones(len(person)), draws[:, person]])
+    """Bootstrap the metrics by patient. The resamples depend only on the patients, so arms on them are paired."""
+    patients, patient_index = np.unique(outcomes.patients, return_inverse=True)
+    draws = np.random.default_rng(0).multinomial(len(patients), np.full(len(patients), 1 / len(patients)), RESAMPLES)
+    weights = np.vstack([np.ones(len(patient_index)), draws[:, patient_index]])
     pooled = [metrics(results, weights) for results in outcomes.repeats]
     per_fold = [
         metrics(results, (fold == np.unique(fold)[:, None]).astype(float))
@@ -81,31 +81,30 @@ def estimate(outcomes: Outcomes, metrics: Metrics) -> dict[str, Figures]:
 
 
 def compare(first: Outcomes, second: Outcomes, metrics: Metrics, folds: int) -> dict[str, Figures]:
-    """First minus second, on the same cases. `p` is the larger of the two tests' values, so both must agree.
+    """Test `first` minus `second` on the same cases. `p` is the larger of the bootstrap and corrected t-test values.
 
-    One fold stands for a separate test set. With a single training, it has the bootstrap alone.
+    So both tests must agree. `folds=1` means a separate test set, where a single training run has only the bootstrap.
     """
-    ours, theirs = bootstrap(first, metrics), bootstrap(second, metrics)
-    return {name: _tested(ours[name] - theirs[name], folds, len(set(first.patients))) for name in ours}
+    one, other = bootstrap(first, metrics), bootstrap(second, metrics)
+    return {name: _test_difference(one[name] - other[name], folds, len(set(first.patients))) for name in one}
 
 
-def _tested(difference: Samples, folds: int, patients: int) -> Figures:
+def _test_difference(difference: Samples, folds: int, patients: int) -> Figures:
+    """Return a difference's estimate, its p-values, and the smallest effect that is "detectable" at `POWER`."""
     resampled, by_fold = _finite(difference.resampled), _finite(difference.by_fold)
-    is_single = len(difference.by_fold) == folds == 1
-    if not np.isfinite(difference.value) or (len(by_fold) < 2 and not is_single):
+    is_single_run = len(difference.by_fold) == folds == 1
+    if not np.isfinite(difference.value) or (len(by_fold) < 2 and not is_single_run):
         return difference.figures() | {"p": 1.0}
-    levels, p_bootstrap = [1 - ALPHA / 2, POWER], bootstrap_p(resampled)
-    detectable = float(scipy.stats.norm.ppf(levels).sum() * resampled.std())
-    if is_single:
-        # Of n patients, all lean one way by chance in 2 / 2ⁿ of studies, and a bootstrap cannot see that.
+    quantiles, p_bootstrap = [1 - ALPHA / 2, POWER], bootstrap_p(resampled)
+    detectable = float(scipy.stats.norm.ppf(quantiles).sum() * resampled.std())
+    if is_single_run:
+        # A bootstrap misses that all n patients favour the same arm by chance with probability 2 / 2ⁿ (the sign test).
         p = max(p_bootstrap, 2 * 0.5**patients)
         return difference.figures() | {"p": p, "p_bootstrap": p_bootstrap, "detectable": detectable}
     p_folds = corrected_t_p(by_fold, folds)
     same_direction = difference.value * by_fold.mean() > 0
-    detectable = max(
-        detectable,
-        scipy.stats.t.ppf(levels, len(by_fold) - 1).sum() * corrected_standard_error(by_fold, folds),
-    )
+    fold_error = corrected_standard_error(by_fold, folds)
+    detectable = max(detectable, scipy.stats.t.ppf(quantiles, len(by_fold) - 1).sum() * fold_error)
     return difference.figures() | {
         "p": max(p_bootstrap, p_folds) if same_direction else 1.0,
         "p_bootstrap": p_bootstrap,

@@ -1,4 +1,4 @@
-"""The FIRE protocol: how far control points land from where they belong."""
+"""Registration metrics of the FIRE benchmark, from the distances between transformed and reference control points."""
 
 import numpy as np
 
@@ -7,12 +7,12 @@ MAX_MEDIAN_ERROR, MAX_LARGEST_ERROR = 20, 50
 
 
 def outcome(errors: np.ndarray) -> str:
-    """Of one pair, from its points' errors. These are NaN where it has no transform."""
+    """Grade one image pair from its control points' errors in pixels, which are NaN if no transform was found."""
     if np.isnan(errors).all():
         return "failed"
     return "acceptable" if np.median(errors) <= MAX_MEDIAN_ERROR and errors.max() <= MAX_LARGEST_ERROR else "inaccurate"
 
 
 def successes(mean_errors: np.ndarray) -> np.ndarray:
-    """Pairs × thresholds. Its mean is the AUC, in which a pair that failed counts as never succeeding."""
+    """Return whether each pair's error is below each threshold. The mean is the AUC; a failed pair never succeeds."""
     return mean_errors[:, None] < THRESHOLDS

@@ -1,4 +1,4 @@
-"""Whether a label can be guessed from facts that have nothing to do with the anatomy."""
+"""A test for shortcuts: whether the label can be predicted from features unrelated to the anatomy."""
 
 from collections.abc import Mapping
 
@@ -10,10 +10,10 @@ from locum.evidence.estimates import Figures, Outcomes, Results, estimate
 FOLDS = 5
 
 
-def shortcut_aucs(facts: Mapping[str, np.ndarray], labels: np.ndarray, patients: np.ndarray) -> dict[str, Figures]:
-    """The AUC of logistic regression on each group of facts (cases × numbers) and on all, cross-validated by patient.
+def shortcut_aucs(features: Mapping[str, np.ndarray], labels: np.ndarray, patients: np.ndarray) -> dict[str, Figures]:
+    """Return the AUC of logistic regression on each group of features (cases × values), and on all groups together.
 
-    Empty if some class has too few patients to say.
+    It is cross-validated by patient. The result is empty if a class has too few patients for that.
     """
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
@@ -27,15 +27,15 @@ def shortcut_aucs(facts: Mapping[str, np.ndarray], labels: np.ndarray, patients:
     model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=1000))
 
     def mean_auc(results: Results, weights: np.ndarray) -> dict[str, np.ndarray]:
-        by_class = [auc(labels == each, results["chances"][:, at], weights) for at, each in enumerate(classes)]
+        by_class = [auc(labels == each, results["scores"][:, index], weights) for index, each in enumerate(classes)]
         return {"auc": np.mean(by_class, axis=0)}
 
-    varying = {name: values for name, values in facts.items() if np.ptp(values, axis=0).max() > 1e-6}
+    varying = {name: values for name, values in features.items() if np.ptp(values, axis=0).max() > 1e-6}
     if len(varying) > 1:
         *others, last = varying
         varying[f"{', '.join(others)} and {last} together"] = np.hstack(list(varying.values()))
-    figures = {}
+    aucs = {}
     for name, values in varying.items():
-        chances = cross_val_predict(model, values.round(4), labels, cv=splits, method="predict_proba")
-        figures[name] = estimate(Outcomes(patients, [{"chances": chances}], [np.zeros(len(labels))]), mean_auc)["auc"]
-    return figures
+        scores = cross_val_predict(model, values.round(4), labels, cv=splits, method="predict_proba")
+        aucs[name] = estimate(Outcomes(patients, [{"scores": scores}], [np.zeros(len(labels))]), mean_auc)["auc"]
+    return aucs

@@ -1,13 +1,13 @@
-"""Sizes of the patches and windows that the U-Nets take. It imports no NumPy, since the options need it too."""
+"""Patch and window sizes for the U-Nets. The command-line options import this module, so it avoids NumPy."""
 
 import math
 
-SIDE_MULTIPLE = 16  # Every encoder shrinks a slice by this much.
-MARGIN = 1.25  # Patches are cut larger, so that turning and zooming find something at their corners.
+SIDE_MULTIPLE = 16  # Every encoder downsamples a slice by this factor.
+MARGIN = 1.25  # Patches are cropped larger, so that rotation and scaling leave no empty corners.
 
 
 def round_up_side(side: float) -> int:
-    """The least side from this one up that a U-Net can take."""
+    """Round a side length up to the next that a U-Net accepts."""
     return SIDE_MULTIPLE * math.ceil(side / SIDE_MULTIPLE)
 
 

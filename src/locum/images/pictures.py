@@ -1,4 +1,4 @@
-"""Reads video clips and photographs, upright and at their full depth."""
+"""Reading of video clips and photographs, in their display orientation and at their full bit depth."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +12,7 @@ from locum.images.choices import Choice, choose
 from locum.images.limits import require_plausible
 from locum.images.scan import Scan
 
-LEAST_DECODED = 0.9  # Of the frames in the header. A clip that was trimmed in an editor has a few fewer.
+MIN_DECODED_FRACTION = 0.9  # A clip trimmed in an editor has slightly fewer frames than its header says.
 
 
 def read_clip(path: Path, choice: Choice) -> Scan:
@@ -31,17 +31,17 @@ def read_clip(path: Path, choice: Choice) -> Scan:
     finally:
         video.release()
     shortfall = f"only {len(frames)} of its {claimed} frames could be decoded"
-    if len(frames) < max(1, LEAST_DECODED * claimed):
+    if len(frames) < max(1, MIN_DECODED_FRACTION * claimed):
         raise InputError(f"{path} is truncated: {shortfall}. Export it again.")
     return Scan("clip", grey_or_rgb(np.stack(frames)[..., ::-1]), notices=(shortfall,) * (len(frames) < claimed))
 
 
 def read_photograph(path: Path, choice: Choice) -> Scan:
-    """OpenCV keeps 16-bit colour, which Pillow does not; Pillow reads a header alone, and notices a cut JPEG."""
+    """Read a 2D image. Pillow checks the header and finds truncated JPEGs; OpenCV decodes, keeping 16-bit colour."""
     data = np.fromfile(path, np.uint8)
     pages = cv2.imcount(str(path)) if path.suffix.lower() in (".tif", ".tiff") else 1
     page = choose(path, [{"page": str(number)} for number in range(max(pages, 1))], choice)
-    with suppress(UnidentifiedImageError), Image.open(path) as image:  # Such as a TIFF of floats in colour.
+    with suppress(UnidentifiedImageError), Image.open(path) as image:  # Pillow can't open float colour TIFFs.
         require_plausible(path, image.size)
         if image.format == "JPEG":
             image.load()
@@ -53,4 +53,5 @@ def read_photograph(path: Path, choice: Choice) -> Scan:
 
 
 def grey_or_rgb(rgb: np.ndarray) -> np.ndarray:
+    """Drop the last (RGB) axis if all three channels are equal."""
     return np.ascontiguousarray(rgb[..., 0] if (rgb == rgb[..., :1]).all() else rgb)

@@ -1,4 +1,4 @@
-"""Reads any scan that a path names."""
+"""Reading of a scan in any supported format."""
 
 import warnings
 from collections.abc import Callable
@@ -22,10 +22,13 @@ READERS: dict[str, Callable[[Path, Choice], Scan]] = {
 
 
 def read(path: str | PathLike[str]) -> Scan:
-    """Reads a DICOM file or folder, a NIfTI, NRRD or MHA volume, a video clip, or a photograph.
+    """Read a DICOM file or folder, a NIfTI, NRRD or MHA volume, a video clip, or a photograph.
 
-    Where there are several scans, choose one as in `read("export#series=5&echo=2")`. Anything that had to be decided
-    is in the scan's `notices`, and is issued as an `InputWarning`.
+    Args:
+        path: The file or folder. If it holds several scans, select one as in `read("export#series=5&echo=2")`.
+
+    Returns:
+        The scan. Any assumption or correction is listed in its `notices`, and issued as an `InputWarning`.
     """
     scan = read_scan(Path(path))
     for notice in scan.notices:
@@ -48,7 +51,7 @@ def read_scan(path: Path) -> Scan:
 
 
 def read_checked_scan(path: Path) -> Scan:
-    """Reads a scan, and refuses one that would give a network nothing, or nonsense."""
+    """Read a scan, and reject it if it is blank or has NaN or infinite values."""
     scan = read_scan(path)
     if not np.isfinite(scan.array).all():
         raise InputError(f"{path} holds NaN or infinite values. Replace them, or empty this cell.")

@@ -1,4 +1,4 @@
-"""Recognises a scan by its pixels."""
+"""Hashes and thumbnails that identify a scan by its pixels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ from scipy import ndimage
 from locum.images.scan import Scan
 from locum.images.stats import ImageStats, image_stats
 
-SKETCH_SIDE = 32
+THUMBNAIL_SIDE = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    digest: str  # Equal for equal pixels, whatever the file's name, format, number type or axis order.
-    sketch: np.ndarray  # A unit vector of coarse detail, nearly equal after rescaling or compressing again.
+    digest: str  # A hash of the pixels that ignores the file's name, format, data type and axis order.
+    thumbnail: np.ndarray  # High-pass filtered, as a unit vector. Rescaling or recompression hardly changes it.
     stats: ImageStats
-    content: str  # Equal only if the pixels lie in the same places too.
+    content: str  # A stricter hash, which also covers the geometry, data type and modality.
 
 
 def signatures(scans: Mapping[str, Scan]) -> dict[str, Signature]:
@@ -37,8 +37,8 @@ def signature(scan: Scan) -> Signature:
     digest.update(pixels.data)
 
     grey = pixels.mean(axis=0)
-    flattened = grey.mean(axis=int(np.argmin(grey.shape)) if scan.kind == "volume" else 0)
-    small = cv2.resize(flattened, (SKETCH_SIDE, SKETCH_SIDE), interpolation=cv2.INTER_AREA)
+    projection = grey.mean(axis=int(np.argmin(grey.shape)) if scan.kind == "volume" else 0)
+    small = cv2.resize(projection, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
     detail = (small - ndimage.gaussian_filter(small, 1)).ravel()  # Every head has the same outline; detail differs.
     return Signature(
         digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12), image_stats(scan), content_digest(scan)
@@ -46,8 +46,8 @@ def signature(scan: Scan) -> Signature:
 
 
 def content_digest(scan: Scan) -> str:
-    facts = (scan.kind, scan.array.shape, scan.array.dtype.str, scan.affine.tolist(), scan.in_mm, scan.modality)
-    digest = sha256(repr(facts).encode())
+    metadata = (scan.kind, scan.array.shape, scan.array.dtype.str, scan.affine.tolist(), scan.in_mm, scan.modality)
+    digest = sha256(repr(metadata).encode())
     for array in (scan.array, *([] if scan.sector is None else [scan.sector])):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

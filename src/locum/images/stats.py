@@ -1,4 +1,4 @@
-"""A few numbers that say what sort of image a scan is, without showing its anatomy."""
+"""Summary statistics that characterise a scan without revealing its anatomy."""
 
 from dataclasses import dataclass
 
@@ -19,11 +19,11 @@ class ImageStats:
     in_colour: bool
     mean: float
     low: float  # The 1st percentile.
-    high: float  # The 99th.
-    # Of the image scaled from `low` to `high`, so they are the same in any units:
-    dark_share: float
-    roughness: float
-    border: float
+    high: float  # The 99th percentile.
+    # These three are measured after scaling `low` to 0 and `high` to 1, so they do not depend on intensity units.
+    dark_share: float  # The fraction of pixels below 0.1.
+    roughness: float  # The mean in-plane gradient, divided by the standard deviation.
+    border: float  # The mean intensity at the edges of the slices.
     notices: tuple[str, ...]
 
 
@@ -35,7 +35,7 @@ def image_stats(scan: Scan) -> ImageStats:
     small = ndimage.zoom(grey, np.minimum(1, SAMPLE_SIDE / np.array(grey.shape)), np.float32, order=0)
     low, high = np.percentile(small, (1, 99))
     scaled = ((small - low) / max(high - low, 1e-12)).clip(0, 1)
-    steps = [np.abs(np.diff(scaled, axis=axis)).mean() for axis in (1, 2) if scaled.shape[axis] > 1]
+    gradients = [np.abs(np.diff(scaled, axis=axis)).mean() for axis in (1, 2) if scaled.shape[axis] > 1]
     return ImageStats(
         kind=scan.kind,
         shape=shape,
@@ -45,7 +45,7 @@ def image_stats(scan: Scan) -> ImageStats:
         low=float(low),
         high=float(high),
         dark_share=float((scaled < 0.1).mean()),
-        roughness=float(np.mean(steps or [0]) / max(scaled.std(), 1e-6)),
+        roughness=float(np.mean(gradients or [0]) / max(scaled.std(), 1e-6)),
         border=float((scaled[:, [0, -1]].mean() + scaled[:, :, [0, -1]].mean()) / 2),
         notices=scan.notices,
     )

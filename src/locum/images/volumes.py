@@ -1,4 +1,4 @@
-"""Reads NIfTI, NRRD and MHA."""
+"""Reading of NIfTI, NRRD and MHA volumes."""
 
 import math
 from pathlib import Path
@@ -9,30 +9,30 @@ from nibabel.arrayproxy import ArrayProxy
 
 from locum.errors import InputError
 from locum.images.choices import Choice, choose
-from locum.images.limits import MOST_DEFLATION, require_plausible
+from locum.images.limits import MAX_COMPRESSION_RATIO, require_plausible
 from locum.images.scan import LPS_TO_RAS, Scan
 
 MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
-FORMS_AGREE_MM = 0.1
-MOST_VOLUMES = 32_767  # NIfTI-1's own limit.
+QFORM_SFORM_TOLERANCE_MM = 0.1
+MAX_VOLUMES = 32_767  # NIfTI-1's own limit.
 
 
 def read_nifti(path: Path, choice: Choice) -> Scan:
     image = nibabel.load(path, mmap=False)
     assert isinstance(image, nibabel.Nifti1Image)
     header, shape = image.header, image.shape
-    stored = math.prod(shape[:3]) * header.get_data_dtype().itemsize
-    require_plausible(path, shape[:3], stored / MOST_DEFLATION if path.suffix.lower() == ".gz" else stored)
-    number = _choose_volume(path, math.prod(shape[3:]), choice)
+    nbytes = math.prod(shape[:3]) * header.get_data_dtype().itemsize
+    require_plausible(path, shape[:3], nbytes / MAX_COMPRESSION_RATIO if path.suffix.lower() == ".gz" else nbytes)
+    index = _choose_volume(path, math.prod(shape[3:]), choice)
     assert isinstance(image.dataobj, ArrayProxy)
-    array = image.dataobj.reshape((*shape[:3], -1))[..., number]
+    array = image.dataobj.reshape((*shape[:3], -1))[..., index]
 
     unit = header.get_xyzt_units()[0]
     to_mm = np.diag([*[MM_PER_UNIT.get(unit, 1.0)] * 3, 1])
     affine, notices = to_mm @ image.affine, []
     if header["qform_code"] and header["sform_code"]:
         corners = np.array([(0, 0, 0, 1), (*(*shape, 1)[:3], 1)]).T
-        if np.abs((affine - to_mm @ header.get_qform()) @ corners).max() > FORMS_AGREE_MM:
+        if np.abs((affine - to_mm @ header.get_qform()) @ corners).max() > QFORM_SFORM_TOLERANCE_MM:
             notices.append("its qform and sform disagree; the sform was used")
     in_mm = unit != "unknown" or not np.allclose(nibabel.affines.voxel_sizes(affine), 1)
     return Scan("volume", checked_volume(path, array, affine), affine, in_mm, header, notices=tuple(notices))
@@ -46,17 +46,16 @@ def read_itk(path: Path, choice: Choice) -> Scan:
     reader.SetImageIO("NrrdImageIO" if path.suffix.lower() in (".nrrd", ".nhdr") else "MetaImageIO")
     reader.ReadImageInformation()
     size, axes = reader.GetSize(), min(reader.GetDimension(), 3)
-    holds_its_pixels = path.suffix.lower() in (".nrrd", ".mha")
-    require_plausible(
-        path, (*size, reader.GetNumberOfComponents()), holds_its_pixels * math.prod(size) / MOST_DEFLATION
-    )
-    number = _choose_volume(path, math.prod(size[3:]) * reader.GetNumberOfComponents(), choice)
+    includes_pixels = path.suffix.lower() in (".nrrd", ".mha")  # .nhdr and .mhd are only headers.
+    min_bytes = includes_pixels * math.prod(size) / MAX_COMPRESSION_RATIO
+    require_plausible(path, (*size, reader.GetNumberOfComponents()), min_bytes)
+    index = _choose_volume(path, math.prod(size[3:]) * reader.GetNumberOfComponents(), choice)
     try:
         image = reader.Execute()
-    except RuntimeError as error:  # ITK gives whatever system error came last as the reason.
+    except RuntimeError as error:  # ITK's message is misleading: it quotes the last system error, related or not.
         raise InputError(f"{path} is truncated, or its pixels are missing. Export it again.") from error
     array = SimpleITK.GetArrayFromImage(image).reshape(*size[::-1], -1).T
-    array = np.moveaxis(array, 0, -1).reshape(*size[:axes], -1)[..., number]
+    array = np.moveaxis(array, 0, -1).reshape(*size[:axes], -1)[..., index]
 
     to_lps = np.eye(4)
     to_lps[:axes, :axes] = (np.reshape(image.GetDirection(), (len(size), -1)) * image.GetSpacing())[:axes, :axes]
@@ -65,6 +64,7 @@ def read_itk(path: Path, choice: Choice) -> Scan:
 
 
 def checked_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """Check a volume's data type and affine, and return its array with three axes in native byte order."""
     if array.ndim < 2 or array.dtype.kind not in "biuf":
         raise InputError(f"{path} is not a grey volume: it holds {array.shape} of {array.dtype}. Save it as one.")
     if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
@@ -73,6 +73,6 @@ def checked_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> np.ndar
 
 
 def _choose_volume(path: Path, count: int, choice: Choice) -> int:
-    if not 0 < count <= MOST_VOLUMES:
-        raise InputError(f"{path} claims {count:,} volumes, and the limit is {MOST_VOLUMES:,}. Export it again.")
+    if not 0 < count <= MAX_VOLUMES:
+        raise InputError(f"{path} claims {count:,} volumes, and the limit is {MAX_VOLUMES:,}. Export it again.")
     return choose(path, [{"volume": str(number)} for number in range(count)], choice)

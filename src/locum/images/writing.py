@@ -1,4 +1,4 @@
-"""Writes arrays as files that viewers open."""
+"""Writing of arrays as NIfTI volumes and 2D images."""
 
 from pathlib import Path
 
@@ -26,15 +26,15 @@ def write_volume(path: Path, array: np.ndarray, affine: np.ndarray, note: str = 
 
 
 def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Path:
-    """Writes on a scan's own grid: NIfTI for a volume and, for a photograph, labels as PNG and real numbers as TIFF.
+    """Write on the grid of `like`: NIfTI for a volume; for a photograph, PNG for labels and TIFF for floats.
 
-    No text of the scan's header is copied. The `note` goes in the file's own.
+    No text is copied from the scan's header. `note` becomes the description in the new file's header.
     """
-    is_real = values.dtype.kind == "f"
-    path = stem.with_name(stem.name + (".nii.gz" if like.kind == "volume" else ".tif" if is_real else ".png"))
+    is_float = values.dtype.kind == "f"
+    path = stem.with_name(stem.name + (".nii.gz" if like.kind == "volume" else ".tif" if is_float else ".png"))
     if like.kind != "volume":
         pixels = values[0]
-        if not is_real and pixels.dtype != np.uint8:
+        if not is_float and pixels.dtype != np.uint8:
             pixels = np.stack([pixels >> 16, pixels >> 8, pixels], axis=-1).astype(np.uint8)
         with atomic_write(path) as partial:
             Image.fromarray(pixels).save(partial, description=note)
@@ -51,10 +51,10 @@ def write_map(stem: Path, values: np.ndarray, like: Scan, note: str = "") -> Pat
 
 
 def write_picture(path: Path, pixels: np.ndarray) -> None:
-    """Writes grey or RGB values from 0 to 1."""
+    """Write grey or RGB values from 0 to 1 as an 8-bit image."""
     write_photograph(path, np.rint(255 * pixels.clip(0, 1)).astype(np.uint8))
 
 
 def write_photograph(path: Path, pixels: np.ndarray) -> None:
-    """Grey or RGB at its own depth, in the format that the name's ending says."""
+    """Write grey or RGB pixels at their own bit depth, in the format given by the path's extension."""
     write_bytes(path, cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes())

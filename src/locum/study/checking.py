@@ -1,4 +1,4 @@
-"""Reads all that a table names, and says what is in it and what is wrong with it."""
+"""The `locum check` command: read every file in a table, and report its contents and problems."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,9 +26,9 @@ ROWS_SAMPLED = 50
 
 
 @dataclass
-class _Found:
+class _RowContents:
     scans: dict[str, Signature] = field(default_factory=dict)
-    masks: dict[str, list[int]] = field(default_factory=dict)  # Each one's labels.
+    masks: dict[str, list[int]] = field(default_factory=dict)  # The label values in each mask.
     problems: Problems = field(default_factory=Problems)
 
 
@@ -39,7 +39,7 @@ class Checked:
 
 
 def check_table(path: Path, label: str | None, masks: Sequence[str], progress: Progress) -> Checked:
-    """Columns of paths are found by their cells. Those in `masks`, or with a mask's usual name, are read as masks."""
+    """Check a table. Path columns are detected from their cells; masks are those in `masks` or `MASK_COLUMNS`."""
     problems = Problems()
     table = read_table(path, problems)
     problems.add(*table.missing([*masks, *filter(None, [label])]))
@@ -49,11 +49,11 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     if not scan_columns:
         problems.add(f"{path} has no column of scans that exist. Paths are relative to the table.")
 
-    looked = progress.in_parallel("Reading", lambda row: _look(row, scan_columns, mask_columns), table.rows)
-    found = dict(zip(table.rows, looked, strict=True))
-    problems.add(*(problem for each in looked for problem in each.problems.found))
+    contents = progress.in_parallel("Reading", lambda row: _read_row(row, scan_columns, mask_columns), table.rows)
+    found = dict(zip(table.rows, contents, strict=True))
+    problems.add(*(problem for each in contents for problem in each.problems.found))
     sections = {
-        "Cases": [_count(table.rows) + ("" if table.has("patient") else ", with no patient column")],
+        "Cases": [_case_counts(table.rows) + ("" if table.has("patient") else ", with no patient column")],
         "Scans": [line for column in scan_columns for line in _describe_scans(column, found, problems)],
         "Masks": [_describe_masks(column, found) for column in mask_columns],
         "Duplicate images": _duplicates(found) or ["none"],
@@ -69,7 +69,7 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     return Checked({name: lines for name, lines in sections.items() if lines}, problems.found)
 
 
-def _count(rows: Sequence[Row]) -> str:
+def _case_counts(rows: Sequence[Row]) -> str:
     return f"{len(rows)} cases of {len({normalised_value(row.patient) for row in rows})} patients"
 
 
@@ -93,34 +93,33 @@ def _holds_paths(table: Table, column: str) -> bool:
     return column not in ("case", "patient") and not is_repeated and any(map(is_scan, rows))
 
 
-def _look(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]) -> _Found:
-    found = _Found()
+def _read_row(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]) -> _RowContents:
+    found = _RowContents()
     scans: list[Scan] = []
     for column in filter(row.__getitem__, [*scan_columns, *mask_columns]):
         with found.problems.collecting(), error_location(row.place(column)):
             if column in mask_columns:
-                found.masks[column] = [
-                    value for value in np.unique(_mask_of_any(row.path(column), scans).array) if value
-                ]
+                mask = _read_mask_for_any_scan(row.path(column), scans)
+                found.masks[column] = [value for value in np.unique(mask.array) if value]
             else:
                 scans.append(read_checked_scan(row.path(column)))
                 found.scans[column] = signature(scans[-1])
     return found
 
 
-def _mask_of_any(path: Path, scans: Sequence[Scan]) -> Scan:
-    """A table does not say which scan a mask belongs to. If it fits none, the fault is given against the first."""
+def _read_mask_for_any_scan(path: Path, scans: Sequence[Scan]) -> Scan:
+    """Read a mask that fits any of the scans, as the table does not say which. Errors refer to the first scan."""
     for scan in scans:
         with suppress(InputError):
             return read_mask(path, scan)
     return read_mask(path, scans[0] if scans else None)
 
 
-def _describe_scans(column: str, found: dict[Row, _Found], problems: Problems) -> Iterator[str]:
+def _describe_scans(column: str, found: dict[Row, _RowContents], problems: Problems) -> Iterator[str]:
     stats = {row: each.scans[column].stats for row, each in found.items() if column in each.scans}
     kinds = Counter(each.kind for each in stats.values())
     counts = [f"{count} {kind}(s)" for kind, count in kinds.most_common()]
-    yield f"{column}: {', '.join([*counts, *_absences(column, found, len(stats))])}"
+    yield f"{column}: {', '.join([*counts, *_unusable_counts(column, found, len(stats))])}"
     for usual, _ in kinds.most_common(1):
         for row, each in stats.items():
             if each.kind != usual:
@@ -133,20 +132,16 @@ def _describe_scans(column: str, found: dict[Row, _Found], problems: Problems) -
             yield f"  spacing  {', '.join(known + unknown)}"
 
 
-def _describe_masks(column: str, found: dict[Row, _Found]) -> str:
+def _describe_masks(column: str, found: dict[Row, _RowContents]) -> str:
     masks = [each.masks[column] for each in found.values() if column in each.masks]
     labels = Counter(value for mask in masks for value in mask)
-    counts = [
-        f"{len(masks)} mask(s)",
-        f"{sum(not mask for mask in masks)} empty",
-        *_absences(column, found, len(masks)),
-    ]
-    return f"{column}: {', '.join(counts)}; " + ", ".join(
-        f"label {value} in {labels[value]}" for value in sorted(labels)
-    )
+    empty = sum(not mask for mask in masks)
+    counts = [f"{len(masks)} mask(s)", f"{empty} empty", *_unusable_counts(column, found, len(masks))]
+    per_label = [f"label {value} in {labels[value]}" for value in sorted(labels)]
+    return f"{column}: {', '.join(counts)}; {', '.join(per_label)}"
 
 
-def _absences(column: str, found: dict[Row, _Found], usable: int) -> list[str]:
+def _unusable_counts(column: str, found: dict[Row, _RowContents], usable: int) -> list[str]:
     named = sum(bool(row[column]) for row in found)
     return [
         f"{count} {what}" for what, count in (("missing", len(found) - named), ("refused", named - usable)) if count
@@ -158,8 +153,8 @@ def _ranges(values: Sequence[Sequence[float]]) -> str:
     return " × ".join(low if low == high else f"{low}–{high}" for low, high in ends)
 
 
-def _duplicates(found: dict[Row, _Found]) -> list[str]:
-    """Two scans of one case count only if they are the very same: one before contrast is much like one after."""
+def _duplicates(found: dict[Row, _RowContents]) -> list[str]:
+    """List duplicate images. Within a case only exact ones count, as pre- and post-contrast scans look alike."""
     scans = [(row, column, scan) for row, each in found.items() for column, scan in each.scans.items()]
     lines: dict[tuple[Row, Row], list[str]] = defaultdict(list)
     for one, other in sorted(same_images([scan for *_, scan in scans])):
@@ -174,11 +169,11 @@ def _duplicates(found: dict[Row, _Found]) -> list[str]:
     ]
 
 
-def _describe_labels(label: str, found: dict[Row, _Found]) -> dict[str, list[str]]:
+def _describe_labels(label: str, found: dict[Row, _RowContents]) -> dict[str, list[str]]:
     classes = defaultdict(list)
     for row in found:
         classes[normalised_value(row[label])].append(row)
-    balance = [f"{rows[0][label] or '(no label)'}: {_count(rows)}" for _, rows in sorted(classes.items())]
+    balance = [f"{rows[0][label] or '(no label)'}: {_case_counts(rows)}" for _, rows in sorted(classes.items())]
     cases = [
         Case(row, found[row].scans, number)
         for number, (name, rows) in enumerate(sorted(classes.items()))

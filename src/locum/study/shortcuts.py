@@ -1,4 +1,4 @@
-"""Looks for a way to the label that bypasses the anatomy, and says so in words."""
+"""A check, with a written summary, of whether the label can be predicted without looking at the anatomy."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,28 +13,28 @@ SITE = "site"
 
 
 def find_shortcuts(cases: Sequence[Case], patients: Mapping[Case, int]) -> Json:
-    """The cases' strata are their labels. Only the columns that every case has are looked at."""
+    """Predict each case's label (its stratum) from spacing, size, intensity and site, in the columns that all have."""
     columns = [column for column in cases[0].signatures if all(column in case.signatures for case in cases)]
     stats = [[case.signatures[column].stats for column in columns] for case in cases]
-    facts = {
+    features = {
         "spacing": np.log([[each.spacing or (1, 1, 1) for each in row] for row in stats]),
         "size": np.log([[each.shape for each in row] for row in stats]),
         "mean intensity": np.arcsinh([[each.mean for each in row] for row in stats]),
     }
     sites = np.array([normalised_value(case.row[SITE]) for case in cases])
-    facts = {name: values.reshape(len(cases), -1) for name, values in facts.items() if columns}
-    facts[SITE] = (sites[:, None] == np.unique(sites)).astype(float)
+    features = {name: values.reshape(len(cases), -1) for name, values in features.items() if columns}
+    features[SITE] = (sites[:, None] == np.unique(sites)).astype(float)
     labels, people = np.array([case.stratum for case in cases]), np.array([patients[case] for case in cases])
-    figures = shortcut_aucs(facts, labels, people)
-    found = {name: each for name, each in figures.items() if each["value"] is not None and each["low"] > 0.5}
-    return {"found": bool(found), "summary": _summary(figures, found), "auc": figures}
+    aucs = shortcut_aucs(features, labels, people)
+    found = {name: each for name, each in aucs.items() if each["value"] is not None and each["low"] > 0.5}
+    return {"found": bool(found), "summary": _summary(aucs, found), "auc": aucs}
 
 
-def _summary(figures: Mapping[str, Json], found: Mapping[str, Json]) -> str:
-    if not figures:
+def _summary(aucs: Mapping[str, Json], found: Mapping[str, Json]) -> str:
+    if not aucs:
         return "No shortcut could be sought: a class has too few patients, or the scans do not differ in such ways."
     if not found:
-        return f"No shortcut was found: the label could not be guessed from {list(figures)[-1]}."
+        return f"No shortcut was found: the label could not be guessed from {list(aucs)[-1]}."
     ways = "; ".join(
         f"{name} (AUC {each['value']:.2f}, 95% interval {each['low']:.2f} to {each['high']:.2f})"
         for name, each in found.items()

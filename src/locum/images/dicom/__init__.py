@@ -1,1 +1,1 @@
-"""DICOM: headers to frames, frames to stacks, a stack to a scan, and a mask back to a segmentation."""
+"""DICOM support: parse headers into frames, group frames into stacks, read a stack as a scan, and write DICOM SEG."""

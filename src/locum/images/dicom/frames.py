@@ -1,4 +1,4 @@
-"""What DICOM headers say of each frame, whether it has a file of its own or shares one."""
+"""Per-frame metadata from DICOM headers, for both single-frame and multi-frame files."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from pydicom.uid import UID
 from locum.errors import InputError
 from locum.images.limits import require_plausible
 
-HEADERS_REMEMBERED = 20_000  # Many rows may choose their series from one folder.
+HEADER_CACHE_SIZE = 20_000  # Many table rows may select their series from the same folder.
 SIEMENS_B_VALUE = 0x0019100C
 SERIES_TAGS = (
     *("PatientID", "PatientAge", "PatientBirthDate", "PatientSex", "BodyPartExamined", "Modality"),
@@ -26,12 +26,12 @@ SERIES_TAGS = (
 @dataclass(frozen=True, eq=False)
 class Frame:
     file: Path
-    number: int  # Within its file, from 0.
+    number: int  # The frame's index in its file, from 0.
     tags: Mapping[str, str]  # `SERIES_TAGS`, as text.
     instance: int
     shape: tuple[int, int]
-    position: np.ndarray | None  # LPS mm. None for a picture, which has no place in the patient.
-    steps: np.ndarray | None  # In LPS mm: to the next row, and to the next column.
+    position: np.ndarray | None  # In LPS mm. None for a 2D image with no patient coordinates.
+    steps: np.ndarray | None  # 2 × 3, in LPS mm: the vectors to the next row and to the next column.
     thickness: float | None
     slope: float
     intercept: float
@@ -39,11 +39,11 @@ class Frame:
     echo: int | None
     echo_time: float | None
     b_value: float | None
-    moment: tuple[float, ...]  # Orders the frames that share a position.
+    time_key: tuple[float, ...]  # Sorts the frames at one position by time.
 
 
 def files_under(path: Path) -> list[Path]:
-    """Without the hidden files that operating systems leave in folders."""
+    """List the files at or under `path`, without the hidden ones that operating systems leave in folders."""
     if not path.is_dir():
         return [path]
     found = (file for file in path.rglob("*") if file.is_file())
@@ -51,43 +51,46 @@ def files_under(path: Path) -> list[Path]:
 
 
 def frames_of(file: Path) -> tuple[Frame, ...]:
-    """None for a file that is not a DICOM image, such as an index, a report or a viewer."""
+    """Return a file's frames. A file that is not a DICOM image (an index, a report or a viewer) has none."""
     status = file.stat()
     try:
-        return _frames_of(file, status.st_size, status.st_mtime_ns)
+        return _cached_frames(file, status.st_size, status.st_mtime_ns)
     except InputError:
         raise
     except Exception as error:  # pydicom parses lazily, so damage surfaces as any kind of exception.
         raise InputError(f"{file} has a damaged header ({error}). Export it again.") from error
 
 
-@lru_cache(HEADERS_REMEMBERED)
-def _frames_of(file: Path, size: int, modified: int) -> tuple[Frame, ...]:
+@lru_cache(HEADER_CACHE_SIZE)
+def _cached_frames(file: Path, size: int, modified: int) -> tuple[Frame, ...]:
     with file.open("rb") as stream:
-        start = stream.read(132)
-    is_dicom = start[128:] == b"DICM" or (start[:2] in (b"\x08\x00", b"\x02\x00") and start[3:4] == b"\x00")
+        preamble = stream.read(132)
+    is_dicom = preamble[128:] == b"DICM" or (preamble[:2] in (b"\x08\x00", b"\x02\x00") and preamble[3:4] == b"\x00")
     header = pydicom.dcmread(file, stop_before_pixels=True, force=True) if is_dicom else Dataset()
     if "Rows" not in header or "BitsAllocated" not in header:
-        kind = UID(header.get("SOPClassUID") or getattr(header, "file_meta", {}).get("MediaStorageSOPClassUID", ""))
-        if "Image Storage" in kind.name or (not kind and (start[128:] or size == 0) and file.suffix.lower() == ".dcm"):
+        file_meta = getattr(header, "file_meta", {})
+        sop_class = UID(header.get("SOPClassUID") or file_meta.get("MediaStorageSOPClassUID", ""))
+        is_cut_short = not sop_class and (preamble[128:] or size == 0) and file.suffix.lower() == ".dcm"
+        if "Image Storage" in sop_class.name or is_cut_short:
             raise InputError(f"{file} is truncated: it ends before its pixels. Export it again.")
         return ()
     if header.get("Modality") in ("SEG", "RTDOSE"):
         return ()
     count = int(header.get("NumberOfFrames") or 1)
     require_plausible(file, (count, header.Rows, header.Columns), stored_bytes=8 * count)
-    return tuple(_describe(file, header, count))
+    return tuple(_parse_frames(file, header, count))
 
 
-def _describe(file: Path, header: Dataset, count: int) -> Iterator[Frame]:
+def _parse_frames(file: Path, header: Dataset, count: int) -> Iterator[Frame]:
     tags = {name: str(header.get(name) or "").strip() for name in SERIES_TAGS}
-    shared, own = header.get("SharedFunctionalGroupsSequence") or [], header.get("PerFrameFunctionalGroupsSequence")
+    shared = header.get("SharedFunctionalGroupsSequence") or []
+    per_frame = header.get("PerFrameFunctionalGroupsSequence")
     for number in range(count):
-        tag = _Tags(header, [*([own[number]] if own else []), *shared])
+        tag = _TagLookup(header, [*([per_frame[number]] if per_frame else []), *shared])
         position = tag("ImagePositionPatient", "PlanePositionSequence")
         cosines = tag("ImageOrientationPatient", "PlaneOrientationSequence")
         spacing = tag("PixelSpacing", "PixelMeasuresSequence")
-        is_placed = bool(position and cosines and spacing and (own or count == 1))
+        has_geometry = bool(position and cosines and spacing and (per_frame or count == 1))
         echo = tag("EchoNumbers")
         yield Frame(
             file=file,
@@ -95,9 +98,9 @@ def _describe(file: Path, header: Dataset, count: int) -> Iterator[Frame]:
             tags=tags,
             instance=int(header.get("InstanceNumber") or 0),
             shape=(header.Rows, header.Columns),
-            position=np.array(position, float) if is_placed else None,
+            position=np.array(position, float) if has_geometry else None,
             steps=np.reshape(np.array(cosines, float), (2, 3))[::-1] * np.array(spacing, float)[:, None]
-            if is_placed
+            if has_geometry
             else None,
             thickness=tag.number("SliceThickness", "PixelMeasuresSequence"),
             slope=tag.number("RescaleSlope", "PixelValueTransformationSequence") or 1.0,
@@ -108,7 +111,7 @@ def _describe(file: Path, header: Dataset, count: int) -> Iterator[Frame]:
             echo=int(echo) if isinstance(echo, int) else None,
             echo_time=tag.number("EffectiveEchoTime", "MREchoSequence") or tag.number("EchoTime"),
             b_value=tag.number("DiffusionBValue", "MRDiffusionSequence") or _siemens_b_value(header),
-            moment=(
+            time_key=(
                 tag.number("TemporalPositionIndex", "FrameContentSequence")
                 or tag.number("TemporalPositionIdentifier")
                 or 0,
@@ -122,8 +125,8 @@ def _describe(file: Path, header: Dataset, count: int) -> Iterator[Frame]:
 
 
 @dataclass(frozen=True)
-class _Tags:
-    """Looks in a frame's own functional groups, then in the shared ones, then in the header."""
+class _TagLookup:
+    """A tag lookup that tries the frame's own functional groups, then the shared ones, then the header."""
 
     header: Dataset
     groups: list[Dataset]
@@ -139,8 +142,6 @@ class _Tags:
 
 def _siemens_b_value(header: Dataset) -> float | None:
     value = header[SIEMENS_B_VALUE].value if SIEMENS_B_VALUE in header else None
-    return (
-        float(value)
-        if isinstance(value, int | float) and "SIEMENS" in str(header.get("Manufacturer")).upper()
-        else None
-    )
+    if isinstance(value, int | float) and "SIEMENS" in str(header.get("Manufacturer")).upper():
+        return float(value)
+    return None

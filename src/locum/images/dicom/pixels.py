@@ -1,4 +1,4 @@
-"""Decodes DICOM pixels, converting each exactly once."""
+"""Decoding of DICOM pixel data, with each conversion (rescale, lookup table, colour space) applied exactly once."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, convert_color_sp
 from locum.errors import InputError
 from locum.images.dicom.frames import Frame
 
-# pydicom's own plug-in for these is under the GPL.
+# ITK decodes these transfer syntaxes, because pydicom's own plug-in for them is under the GPL.
 DECODED_BY_ITK = (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit)
 PIXEL_TAGS = (
     *("Rows", "Columns", "SamplesPerPixel", "PlanarConfiguration", "NumberOfFrames"),
@@ -21,7 +21,7 @@ PIXEL_TAGS = (
 
 
 def decode(frames: Sequence[Frame]) -> list[np.ndarray]:
-    """Each frame in real units, as it is meant to be seen: bright is high, and colour is RGB."""
+    """Decode frames to real units, such as HU. Higher values are brighter, and colour is RGB."""
     files = {file: _decode_file(file) for file in dict.fromkeys(frame.file for frame in frames)}
     is_scaled = any((frame.slope, frame.intercept) != (1, 0) for frame in frames)
     stored = [files[frame.file][frame.number] for frame in frames]
@@ -35,9 +35,9 @@ def decode(frames: Sequence[Frame]) -> list[np.ndarray]:
 def _decode_file(file: Path) -> np.ndarray:
     try:
         dataset = pydicom.dcmread(file, force=True)
-        syntax = dataset.file_meta.setdefault("TransferSyntaxUID", _bare_syntax(dataset)).value
+        syntax = dataset.file_meta.setdefault("TransferSyntaxUID", _infer_transfer_syntax(dataset)).value
         needs_itk = syntax in DECODED_BY_ITK and (syntax != uid.JPEGExtended12Bit or dataset.BitsStored > 8)
-        pixels = _decode_with_itk(dataset) if needs_itk else dataset.pixel_array  # Both turn YBR to RGB.
+        pixels = _decode_with_itk(dataset) if needs_itk else dataset.pixel_array  # Both convert YBR to RGB.
     except Exception as error:  # Each codec has its own exceptions.
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{file} is truncated, or its pixels cannot be decoded ({cause}). Export it again.") from error
@@ -53,22 +53,22 @@ def _decode_file(file: Path) -> np.ndarray:
 
 
 def _decode_with_itk(dataset: pydicom.Dataset) -> np.ndarray:
-    """ITK would apply some of a header's conversions and not others, so it gets the pixels without the header."""
+    """Decode with ITK from a copy with only the pixel tags, as ITK would apply some conversions but not others."""
     import SimpleITK
 
-    bare = pydicom.Dataset({dataset[name].tag: dataset[name] for name in PIXEL_TAGS if name in dataset})
-    bare.PhotometricInterpretation = "RGB" if dataset.SamplesPerPixel == 3 else "MONOCHROME2"
-    bare.SOPClassUID, bare.SOPInstanceUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage, uid.generate_uid()
-    bare.file_meta = pydicom.FileMetaDataset()
-    bare.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
+    copy = pydicom.Dataset({dataset[name].tag: dataset[name] for name in PIXEL_TAGS if name in dataset})
+    copy.PhotometricInterpretation = "RGB" if dataset.SamplesPerPixel == 3 else "MONOCHROME2"
+    copy.SOPClassUID, copy.SOPInstanceUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage, uid.generate_uid()
+    copy.file_meta = pydicom.FileMetaDataset()
+    copy.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
     with TemporaryDirectory() as folder:
-        bare.save_as(path := Path(folder) / "pixels.dcm", enforce_file_format=True)
+        copy.save_as(path := Path(folder) / "pixels.dcm", enforce_file_format=True)
         pixels = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(str(path), imageIO="GDCMImageIO"))
     if dataset.PhotometricInterpretation.startswith("YBR"):
         pixels = convert_color_space(pixels, "YBR_FULL", "RGB")
     return pixels[0] if len(pixels) == 1 else pixels
 
 
-def _bare_syntax(dataset: pydicom.Dataset) -> str:
-    """For a bare data set, as old archives store them."""
+def _infer_transfer_syntax(dataset: pydicom.Dataset) -> str:
+    """Infer the transfer syntax of a data set with no file meta header, as old archives store them."""
     return uid.ImplicitVRLittleEndian if dataset.original_encoding[0] else uid.ExplicitVRLittleEndian

@@ -1,4 +1,4 @@
-"""Writes a mask as a DICOM segmentation that refers to its source images."""
+"""Writing of a mask as a DICOM SEG that refers to its source images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,17 +12,17 @@ from locum import __version__
 from locum.files import atomic_write
 from locum.images.scan import Scan
 
-# DICOM lets these be empty but not absent, and anonymisers remove them all the same.
+# DICOM requires these tags to be present, even if empty, but anonymisers remove them anyway.
 MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
     *("AccessionNumber", "StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
 )
 SHARED_GROUPS = ("PixelMeasuresSequence", "PlaneOrientationSequence")
-SERIES_NUMBER = 9000  # After the scanner's own, in a viewer's list.
+SERIES_NUMBER = 9000  # High, so that viewers list it after the scanner's own series.
 
 
 def write_segmentation(path: Path, classes: np.ndarray, names: Sequence[str], source: Scan) -> None:
-    """`classes` is shaped as one channel of `source`. 0 is background, and each name is a class from 1."""
+    """Write a label map shaped like one channel of `source`. 0 is background, and `names` are classes 1, 2, ..."""
     headers = {frame.file: _header(frame.file) for frame in source.frames}
     for header in headers.values() if source.kind == "volume" else []:
         _complete_geometry(header, source)
@@ -69,7 +69,7 @@ def _header(file: Path) -> pydicom.Dataset:
 
 
 def _complete_geometry(header: pydicom.Dataset, source: Scan) -> None:
-    """Puts it where highdicom looks, and fills in what a segmentation must have and an image need not."""
+    """Copy the geometry tags to where highdicom looks, and add those that a SEG requires but an image may lack."""
     if not header.get("FrameOfReferenceUID"):
         header.FrameOfReferenceUID = pydicom.uid.generate_uid(entropy_srcs=[header.SeriesInstanceUID])
     measures = header

@@ -1,4 +1,4 @@
-"""Reads one stack of DICOM frames as a volume, a clip or a photograph."""
+"""Reading of one stack of DICOM frames as a volume, a clip or a photograph."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,12 +16,12 @@ from locum.images.pictures import grey_or_rgb
 from locum.images.scan import LPS_TO_RAS, Scan
 from locum.images.volumes import checked_volume
 
-SECTIONAL = ("CT", "MR", "PT", "NM")
-EVEN_WITHIN = 0.1  # Of the gap between slices, since positions are rounded.
+TOMOGRAPHIC_MODALITIES = ("CT", "MR", "PT", "NM")
+SPACING_TOLERANCE = 0.1  # A fraction of the slice spacing. Positions in headers are rounded.
 
 
 def read_series(path: Path, choice: Choice) -> Scan | None:
-    """None if there is no DICOM image at `path`."""
+    """Read the series that `choice` selects, or return None if there is no DICOM image at `path`."""
     stacks = find_stacks(frame for file in files_under(path) for frame in frames_of(file))
     if not stacks:
         return None
@@ -29,12 +29,12 @@ def read_series(path: Path, choice: Choice) -> Scan | None:
     require_plausible(path, (len(frames), *frames[0].shape))
     if "MOSAIC" in frames[0].image_type:
         raise InputError(f"{path} is a mosaic: many slices tiled in one image. Convert it to NIfTI with dcm2niix.")
-    return _picture(path, frames) if frames[0].position is None else _volume(path, frames)
+    return _read_2d(path, frames) if frames[0].position is None else _read_volume(path, frames)
 
 
-def _picture(path: Path, frames: Sequence[Frame]) -> Scan:
+def _read_2d(path: Path, frames: Sequence[Frame]) -> Scan:
     modality = frames[0].tags["Modality"]
-    if modality in SECTIONAL and "SECONDARY" not in frames[0].image_type:
+    if modality in TOMOGRAPHIC_MODALITIES and "SECONDARY" not in frames[0].image_type:
         raise InputError(f"{path} is {modality} with no position, orientation or pixel size. Export it with them.")
     pixels = np.stack(decode(frames))
     pixels = grey_or_rgb(pixels) if pixels.ndim == 4 else pixels
@@ -43,17 +43,17 @@ def _picture(path: Path, frames: Sequence[Frame]) -> Scan:
     return Scan("photograph", pixels[0], modality=modality, frames=tuple(frames))
 
 
-def _volume(path: Path, frames: Sequence[Frame]) -> Scan:
-    places = by_position(frames)
-    kept = [place[0] for place in places]
+def _read_volume(path: Path, frames: Sequence[Frame]) -> Scan:
+    groups = by_position(frames)
+    kept = [group[0] for group in groups]
     step = _slice_step(path, kept)
     pixels = dict(zip(frames, decode(frames), strict=True))
-    for first, *others in places:
+    for first, *others in groups:
         for other in others:
             if not np.array_equal(pixels[first], pixels[other]):
                 raise InputError(
-                    f"{path} has different images at one position, {_place(first)}: {_name(first)} and {_name(other)}."
-                    " Remove the one that does not belong."
+                    f"{path} has different images at one position, {_position_text(first)}: {_frame_name(first)} and"
+                    f" {_frame_name(other)}. Remove the one that does not belong."
                 )
     if pixels[kept[0]].ndim > 2:
         raise InputError(f"{path} is a stack of colour pictures, not a grey volume. Export the original series.")
@@ -66,29 +66,29 @@ def _volume(path: Path, frames: Sequence[Frame]) -> Scan:
 
 
 def _slice_step(path: Path, frames: Sequence[Frame]) -> np.ndarray:
-    """From one slice to the next. It need not be square to them, as with a tilted gantry."""
+    """Return the vector from one slice to the next. With gantry tilt, it is not perpendicular to the slices."""
     if len(frames) == 1:
         return normal(frames[0]) * (frames[0].thickness or 1.0)
     positions = np.array([frame.position for frame in frames])
     step = (positions[-1] - positions[0]) / (len(frames) - 1)
-    astray = np.linalg.norm(positions - positions[0] - np.arange(len(frames))[:, None] * step, axis=1)
-    if astray.max() > EVEN_WITHIN * np.linalg.norm(step) + 0.01:
+    deviation = np.linalg.norm(positions - positions[0] - np.arange(len(frames))[:, None] * step, axis=1)
+    if deviation.max() > SPACING_TOLERANCE * np.linalg.norm(step) + 0.01:
         gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
-        usual = np.sort(gaps)[(len(gaps) - 1) // 2]
-        at = int(np.abs(gaps - usual).argmax())
-        cause = "a missing slice" if gaps[at] > 1.5 * usual else "unevenly spaced slices"
+        median_gap = np.sort(gaps)[(len(gaps) - 1) // 2]
+        worst = int(np.abs(gaps - median_gap).argmax())
+        cause = "a missing slice" if gaps[worst] > 1.5 * median_gap else "unevenly spaced slices"
         raise InputError(
-            f"{path} has {cause}: the gap between {_name(frames[at])} at {_place(frames[at])} and"
-            f" {_name(frames[at + 1])} is {gaps[at]:.3g} mm, and the usual one is {usual:.3g} mm. Export the whole"
-            " series again."
+            f"{path} has {cause}: the gap between {_frame_name(frames[worst])} at {_position_text(frames[worst])} and"
+            f" {_frame_name(frames[worst + 1])} is {gaps[worst]:.3g} mm, and the usual one is {median_gap:.3g} mm."
+            " Export the whole series again."
         )
     return step
 
 
-def _name(frame: Frame) -> str:
+def _frame_name(frame: Frame) -> str:
     return f"{frame.file.name} ({f'frame {frame.number + 1}' if frame.number else f'instance {frame.instance}'})"
 
 
-def _place(frame: Frame) -> str:
+def _position_text(frame: Frame) -> str:
     assert frame.position is not None
     return f"({', '.join(f'{value:.1f}' for value in frame.position)}) mm"
