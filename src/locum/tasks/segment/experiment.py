@@ -22,7 +22,7 @@ from locum.tasks.contract import Cohorts, Columns, Experiment, Json, Network, Te
 from locum.tasks.segment import lessons
 from locum.tasks.segment.architecture import build_segmenter, describe_network
 from locum.tasks.segment.arms import define_arms
-from locum.tasks.segment.data import LABELLED, PARTIAL, TAUGHT, TEACHER_SCORED, Data
+from locum.tasks.segment.data import LABELLED, PARTIAL, TAUGHT, TEACHER, TEACHER_SCORED, Data
 from locum.tasks.segment.description import Architecture, Decision, Description
 from locum.tasks.segment.labels import UNKNOWN
 from locum.tasks.segment.layout import ENLARGEMENTS
@@ -163,7 +163,8 @@ class SegmentExperiment(Experiment):
         segmenter = self.network(stage)
         if not stage.epochs:
             return TrainSpec.none_for(segmenter)
-        segmenter.mirrors.fill_(can_mirror((self._masks[case] for case in labelled), role.architecture.outputs))
+        annotated = dict.fromkeys([*self.cohorts[LABELLED], *self.cohorts.get(TEACHER, [])])
+        segmenter.mirrors.fill_(can_mirror((self._masks[case] for case in annotated), role.architecture.outputs))
 
         sources, teaching = [Source(labelled, self._masks, 1)], None
         if partial := training.get(PARTIAL):
