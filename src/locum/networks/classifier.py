@@ -22,7 +22,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.projection = nn.Linear(encoder.width, projected) if projected else nn.Identity()
-        self.head = nn.Linear(projected or encoder.width, classes)
+        self.head = nn.Linear(projected or encoder.width, classes) if classes > 1 else nn.Identity()  # Pre-training.
 
     def forward(self, scans: Tensor) -> tuple[Tensor, Tensor]:
         features = self.projection(self.encoder.pool(self.encoder(scans)))
