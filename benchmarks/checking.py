@@ -9,7 +9,7 @@ from time import perf_counter
 
 import numpy as np
 
-from locum.tasks.classify.phantoms import write_mri_cases
+from locum.tasks.classify.demo import write_mri_cases
 
 SIZES = (500, 5000)
 

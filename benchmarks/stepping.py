@@ -19,15 +19,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from locum.cohort.output import write_csv
 from locum.cohort.table import read_table
 from locum.errors import Problems
+from locum.networks.autoencoders import MaskedAutoencoder
+from locum.networks.vit import VisionTransformer
 from locum.progress import Progress
 from locum.study.run import open_study, prepare_study
 from locum.tasks import find_task
-from locum.tasks.classify.architecture import build_classifier
-from locum.tasks.classify.description import Architecture
-from locum.tasks.classify.lessons import Pupil, pretraining
-from locum.tasks.classify.presets import PRESETS
+from locum.training.config import Schedule
 from locum.training.hardware import find_device, has_fast_bf16
-from locum.training.loop import Trainer
+from locum.training.loop import OptimizerSpec, Trainer, TrainSpec
 from locum.training.processes import describe_hardware, make_fabric
 
 DEVICE, CASES, SECONDS = find_device("auto"), 16, 6
@@ -69,7 +68,7 @@ def profile(name: str, training: Trainer, peak: float) -> float:
     training.waited = 0.0
     seconds, count = seconds_each(steps)
     share, waiting = counter.get_total_flops() / seconds / peak, training.waited / count / seconds
-    drawing = timeit(lambda: training.lesson.draw(np.random.default_rng()), number=20) / 20 / seconds
+    drawing = timeit(lambda: training.spec.draw(np.random.default_rng()), number=20) / 20 / seconds
     print(
         f"{name}: {seconds:.3f} s a step, {share:.0%} of the matrix rate, {waiting:.1%} waiting for data, which takes"
         f" another thread {drawing:.1%} of a step to draw",
@@ -90,8 +89,8 @@ def profile_task(task: str, table: Path, given: dict[str, object], folder: Path,
     prepare_study(study, monotonic(), Progress())
     for stage in study.stages:
         training = study.begin(stage, study.splits.all[0], 10**6, trained)
-        profile(f"{task}, {stage.name}", training, peak)
-        trained[stage] = training.lesson.result
+        profile(f"{task}, {stage.label}", training, peak)
+        trained[stage] = training.spec.result
 
 
 def monai_steps(scans: torch.Tensor, *, tuned: bool) -> Iterator[object]:
@@ -117,13 +116,14 @@ def monai_steps(scans: torch.Tensor, *, tuned: bool) -> Iterator[object]:
 
 def compare_autoencoders() -> None:
     """In fp32, since MONAI's does not run in bf16 on a CPU."""
-    schedule, shape = PRESETS["paper"].pretrain, (64, 64, 64)
-    plan = Architecture(
-        network="vit", encoder=None, width=None, depth=12, channels=1, shape=shape, kind="volume", classes=2
+    shape, schedule = (64, 64, 64), Schedule(epochs=1, batch_size=3, learning_rate=1e-3, cosine_decay=False)
+    random, network = np.random.default_rng(0), MaskedAutoencoder(VisionTransformer(1, shape, 768, 12), 1, shape, 2)
+    scans = random.standard_normal((schedule.batch_size, 1, *shape), np.float32)
+    batch = {"scans": scans, "visible": random.random((len(scans), 8**3)).argsort()[:, 8**3 // 2 :]}
+    optimizer = OptimizerSpec(network, lambda network, batch, done: network(**batch)[0], schedule)
+    training = Trainer(
+        TrainSpec(lambda random: batch, dict, [optimizer], network), 10**6, 0, make_fabric("auto", "fp32")
     )
-    scans = np.random.default_rng(0).standard_normal((schedule.batch, 1, *shape), np.float32)
-    lesson = pretraining(Pupil(build_classifier(plan), plan, schedule, augments=False), range(len(scans)), scans)
-    training = Trainer(lesson, 10**6, 0, make_fabric("auto", "fp32"))
     ours = profile("The paper's auto-encoder in fp32", training, matrix_rate(torch.float32))
     print(f"That is {len(scans) / ours:.2f} volumes a second.")
     for tuned, name in ((False, "as it comes"), (True, "with fused attention and AdamW")):

@@ -16,12 +16,13 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 OPENING = """# Settings and Python API
 
 `scripts/write_reference.py` writes this page from the code. In a TOML file and in `locum.train`, a setting has its
-option's name with underscores. One with no default follows the preset or the data."""
+option's name with underscores. One with no default follows the preset or the data.
+[The plan](plan.md) has every other choice."""
 
 
 def options(title: str, fields: Mapping[str, FieldInfo]) -> Iterator[str]:
     yield from ("", f"## {title}", "", "| option | default | meaning |", "| --- | --- | --- |")
-    for name, field in fields.items():
+    for name, field in ((name, field) for name, field in fields.items() if field.description):
         default = ",".join(map(str, field.default)) if isinstance(field.default, list) else field.default
         shown = "required" if field.is_required() else "" if default is None or default is False else default
         usage = flag(name) if name == "table" else f"{flag(field.alias or name)} {field.title}".strip()

@@ -4,7 +4,7 @@ from helpers import QUICK
 from hypothesis import settings
 
 import locum
-from locum.tasks.classify.phantoms import write_echo_cases, write_mri_cases
+from locum.tasks.classify.demo import write_echo_cases, write_mri_cases
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -9,6 +9,11 @@ import pytest
 
 from locum.cohort.table import Row
 from locum.images.writing import write_volume
+from locum.preprocessing.loading import LoadedCase
+from locum.preprocessing.plan import FixedShape, Input, Preprocessing, Registration, Sector
+from locum.progress import Progress
+from locum.study.run import open_study
+from locum.tasks import find_task
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets are not in ../shared/data")
@@ -44,6 +49,31 @@ def row_of(**cells):
 def saved(path, array, affine=None):
     write_volume(path, array, np.diag([4.0, 4, 10, 1]) if affine is None else affine)
     return path
+
+
+def opened(task, config=None, **settings):
+    """A study with its plan and folds, before anything is trained."""
+    return open_study(task, find_task(task).settings.gather(settings, config), Progress())
+
+
+def input_plan(normalisation="zscore", **changes):
+    return Input(**{"kind": "volume", "modality": "mr", "channels": 1, "normalisation": normalisation} | changes)
+
+
+def fixed_shape(columns=("mri",), shape=(8, 32, 32), box=None, **changes):
+    inputs, grid = dict.fromkeys(columns, input_plan(**changes)), FixedShape(shape=shape, box=box)
+    return Preprocessing(inputs=inputs, grid=grid, sector=Sector(), registration=Registration())
+
+
+def in_memory(scan):
+    return LoadedCase(row_of(), {"mri": scan}, "mri")
+
+
+def blob(radius):
+    """Made from a formula and kept here, so that the stored answers do not depend on the demo's phantoms."""
+    x, y, z = np.indices((48, 48, 8))
+    lesion = np.sqrt((x - 15) ** 2 + (y - 25) ** 2 + (2 * z - 7) ** 2) < radius
+    return ((np.hypot(x - 24, y - 24) < 19) * (400 + 350 * lesion) + 15 + 15 * np.sin(x * y + z)).astype("f4")
 
 
 def cli(*arguments, cwd=None, **environment):

@@ -11,11 +11,10 @@ import torch
 from safetensors.torch import save_file
 
 import locum
-from locum.networks.classifier import Classifier
+from locum.networks.autoencoders import MaskedAutoencoder
 from locum.networks.vit import VisionTransformer
 from locum.study import outputs, stages
-from locum.tasks.classify.description import Architecture
-from locum.tasks.classify.lessons import Restorer
+from locum.training.config import Optimizer
 from locum.training.loop import OptimizerSpec, Trainer, TrainSpec
 from locum.training.processes import make_fabric
 
@@ -28,25 +27,22 @@ def mae_step(fabric, share):
         "visible": random.random((4, 4)).argsort()[:, 2:],
     }
     torch.manual_seed(0)
-    plan = Architecture(
-        network="vit", encoder=None, width=16, depth=1, channels=1, shape=shape, kind="volume", classes=1
-    )
-    network = Restorer(Classifier(VisionTransformer(1, shape, 16, 1), 1), plan)
-    update = OptimizerSpec(network, lambda network, batch, done: network(**batch)[0], 1e-3, 0.05, anneal=False)
-    lesson = TrainSpec(lambda random: {name: each[share] for name, each in batch.items()}, dict, [update], network)
-    list(Trainer(lesson, 1, 0, fabric))
+    network = MaskedAutoencoder(VisionTransformer(1, shape, 16, 1), 1, shape, 2)
+    optimizer = OptimizerSpec(network, lambda network, batch, done: network(**batch)[0], Optimizer(learning_rate=1e-3))
+    spec = TrainSpec(lambda random: {name: each[share] for name, each in batch.items()}, dict, [optimizer], network)
+    list(Trainer(spec, 1, 0, fabric))
     return {f"{name} gradient": each.grad for name, each in network.named_parameters()} | network.state_dict()
 
 
 def doom_the_second_process():
-    take = Trainer._take
+    take = Trainer._step
 
     def counted(self, step, batch):
         if step == 3 and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
         return take(self, step, batch)
 
-    Trainer._take = counted
+    Trainer._step = counted
 
 
 def list_each_score(log):

@@ -10,10 +10,10 @@ import numpy as np
 
 import locum
 from locum.tasks import TASKS
-from locum.tasks.anomaly import phantoms as knees
-from locum.tasks.classify import phantoms as hearts
-from locum.tasks.match import phantoms as eyes
-from locum.tasks.segment import phantoms as heads
+from locum.tasks.anomaly import demo as knees
+from locum.tasks.classify import demo as hearts
+from locum.tasks.match import demo as eyes
+from locum.tasks.segment import demo as heads
 
 STUDIES = ("classify", "segment", "anomaly", "match")
 LIFE = 0.05  # Seconds that a run lives on, at most, after the change in its folder that dooms it.
@@ -55,7 +55,7 @@ def start(task, settings):
     """Forked from a server that has imported the libraries, which saves seconds each time."""
     context = multiprocessing.get_context("forkserver")
     modules = ["locum.study.run", "locum.networks.swin", "torch._dynamo"]
-    context.set_forkserver_preload(modules + [f"{package}.experiment" for package in TASKS.values()])
+    context.set_forkserver_preload(modules + [f"{TASKS[name]}.method" for name in STUDIES])
     process = context.Process(target=_train, args=(task, settings))
     process.start()
     return process

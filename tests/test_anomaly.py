@@ -1,6 +1,7 @@
 """Whole anomaly studies on phantoms, and what their models predict."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -14,12 +15,11 @@ from scipy import ndimage
 from sklearn.metrics import average_precision_score
 
 import locum
-from locum.model.saved import Model
 from locum.progress import Progress
 from locum.report.pages import write_report
 from locum.study.run import open_study, prepare_study
-from locum.tasks.anomaly.phantoms import VOXEL_MM, write_cases
-from locum.tasks.anomaly.settings import AnomalySettings
+from locum.tasks.anomaly.config import AnomalySettings
+from locum.tasks.anomaly.demo import VOXEL_MM, write_cases
 
 FILES = ("dess", "tse", "bones", "mask")
 GRID = np.diag([*VOXEL_MM, 1])
@@ -84,7 +84,7 @@ def test_saved_networks_predict_what_they_did_before_saving(study, model, knees)
     rows = {row["case"]: row for row in read_rows(study.folder / "out_of_fold.csv") if row["arm"] == "student"}
     for case in knees[10:13]:
         before = rows[case["case"]]
-        [after] = Model(model.manifest, model.predictor, [model.networks[int(before["fold"])]]).predict(scans(case))
+        [after] = replace(model, networks=[model.networks[int(before["fold"])]]).predict(scans(case))
         predicted = after["score_map"] > float(before["threshold"])
         assert dice(predicted, voxels(case["mask"])) == pytest.approx(float(before["dice"]), abs=1e-3)
 
@@ -114,6 +114,11 @@ def test_the_files_of_a_prediction_and_their_evaluation(study, knees, tmp_path):
     [figures] = locum.evaluate(study.model, table, tmp_path / "scores")["arms"].values()
     assert figures["dice"]["value"] == pytest.approx(np.mean(dices))
     assert figures["average_precision"]["value"] == pytest.approx(np.mean(precisions), abs=1e-3)
+
+
+def test_a_column_of_masks_that_was_not_asked_for_is_not_read(knees, tmp_path):
+    run = trained(tmp_path, [row | {"mask": "missing.nii"} for row in knees[:4]], arms="baseline", register=False)
+    assert {row["lesions"] for row in read_rows(run.folder / "out_of_fold.csv")} == {"0"}
 
 
 def test_evaluation_counts_scans_that_are_marked_healthy(study, tmp_path):
@@ -148,6 +153,7 @@ def test_slices_that_a_source_lacks_are_not_searched(model, knees, tmp_path):
 def test_with_no_masks_at_all(knees, tmp_path, folds):
     run = trained(tmp_path, knees, **LEARNS | {"folds": folds}, roi="bones", false_positives=1)
     assert run.metrics["verdict"]["outcome"] == "not tested"
+    assert "The column 'mask' was not used" in " ".join(run.metrics["notes"])
     assert run.metrics["cohorts"]["with healthy slices"]["cases"] == 10
     if folds > 1:
         assert run.metrics["arms"]["student"]["false_positives"]["value"] <= 1
@@ -181,10 +187,10 @@ def test_training_sees_no_lesion_no_test_patient_and_only_which_slices_are_empty
 
     def batch(folder, rows):
         study = opened(tmp_path / folder, rows, roi="bones")
-        split, stage = study.splits.all[0], study.experiment.arms["student"].stage
+        split, stage = study.splits.all[0], study.stages[0]
         tested = [case.row.case for case in study.splits.test("healthy or with a mask", split)]
-        lesson = study.experiment.lesson(stage, study.splits.training(stage, split), {})
-        return np.stack([lesson.draw(np.random.default_rng(seed))["scans"] for seed in range(3)]), tested
+        spec = study.begin(stage, split, 1, {}).spec
+        return np.stack([spec.draw(np.random.default_rng(seed))["scans"] for seed in range(3)]), tested
 
     rows = [row | {"dess": saved(tmp_path / f"{row['case']}.nii", voxels(row["dess"]), GRID)} for row in knees[10:18]]
     usual, tested = batch("usual", rows)
@@ -212,12 +218,40 @@ def test_pictures(knees, tmp_path):
 
 def test_the_baseline_alone_takes_no_steps_and_is_a_model(knees, tmp_path):
     run = trained(tmp_path, knees[6:14], mask="mask", steps=None, arms="baseline", register=False)
-    assert json.loads((run.folder / "plan.json").read_text())["steps"] == {"uniform": 0}
+    assert json.loads((run.folder / "plan.json").read_text())["steps"] == {}
+    assert not list(run.model.glob("network-*"))
     [result] = locum.load_model(run.model).predict(scans(knees[18]))
     assert result["score_map"][voxels(knees[18]["mask"]) > 0].mean() > 0.3
 
 
-def test_each_fault_names_its_case(knees, tmp_path, monkeypatch):
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_a_dry_run_writes_a_file_that_repeats_the_plan(knees, tmp_path, preset):
+    options = {"preset": preset, "roi": "bones", "opening": 3, "false_positives": 2, "learning_rate": 0.01}
+    dry = trained(tmp_path, knees[6:14], **options, mask="mask", lesions="either", register=False, dry_run=True)
+    first = opened(tmp_path / "first", knees[6:14], **options, lesions="either").plan
+    settings = AnomalySettings.gather({"out": tmp_path / "again"}, dry.folder / "study.toml")
+    assert open_study("anomaly", settings, Progress()).plan == first
+    assert (first.postprocessing.opening, first.postprocessing.lesions) == (3, "either")
+    assert first.thresholding.false_positives == 2
+    assert first.training.patch_side == {"default": 32, "paper": 64}[preset]
+
+
+def test_overrides_of_the_plan_are_trained_with_and_stored(knees, tmp_path):
+    plan = {
+        "region": {"body_rim": 0.6},
+        "network": {"dropout": 0, "predicts_error": False, "context": 2},
+        "augmentation": {"margin": 1},
+        "thresholding": {"highest": [], "divisions": 2},
+    }
+    run = trained(tmp_path, knees[6:14], mask="mask", arms="student", register=False, plan=plan)
+    model = locum.load_model(run.model)
+    assert model.folder.config.network.context == 2 and model.folder.config.operating_point.threshold in (0.5, 1)
+    [result] = model.predict(scans(knees[18]))
+    assert result["score_map"].max() > 0 and not result["score_map"][:, :14].any()
+    assert result["uncertainty_map"].max() < 1e-6
+
+
+def test_each_fault_names_its_case(knees, tmp_path):
     def refused(rows, cause, **settings):
         with pytest.raises(locum.InputError, match=cause):
             trained(Path(mkdtemp(dir=tmp_path)), rows, **{"mask": "mask"} | settings)
@@ -229,13 +263,14 @@ def test_each_fault_names_its_case(knees, tmp_path, monkeypatch):
     thin = saved(tmp_path / "thin.nii", voxels(everywhere) * (np.arange(8) == 3)[:, None, None], GRID)
     refused([row | {"mask": thin} for row in knees[10:14]], "4 of 4 masks are one slice thick")
     empty = saved(tmp_path / "empty.nii", 0 * voxels(everywhere), GRID)
-    refused([*knees[:4], knees[4] | {"bones": empty}], "knee004.*region of interest is empty", roi="bones")
+    refused([*knees[:4], knees[4] | {"bones": empty}], "knee004.*column 'bones': the mask is empty", roi="bones")
     refused(knees[:2], "healthy slices of two patients")
     refused(knees[:4], "'tse' is named twice", inputs="dess,tse")
     refused([scans(knees[0]) | {"case": 1}], "Say which data are healthy", mask=None, healthy=None)
-    monkeypatch.setattr("locum.images.registration.MOST_SHIFT", 0.04)
+    refused(knees[:4], "plan.region.scaling", plan={"preprocessing": {"inputs": {"tse": {"normalisation": "zscore"}}}})
+    strict = {"preprocessing": {"registration": {"max_shift": 0.04}}}
     far = saved(tmp_path / "far.nii", voxels(knees[4]["dess"]), from_matvec(np.eye(3), (0, 9, 0)) @ GRID)
-    refused([*knees[:4], knees[4] | {"dess": far}], "knee004.*column 'dess': registration moved it")
+    refused([*knees[:4], knees[4] | {"dess": far}], "knee004.*column 'dess': registration moved it", plan=strict)
 
 
 def limb(radius):

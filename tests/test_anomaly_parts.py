@@ -10,27 +10,32 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score
 from torch import nn
 
-from locum.evidence.detection import match_lesions, number_lesions, voxel_average_precision
-from locum.images.body import blank_slices, inner_body
+from locum.evidence.detection import label_lesions, match_lesions, voxel_average_precision
 from locum.images.scan import Scan
 from locum.networks.arrays import as_function
-from locum.networks.translation import PatchGan
-from locum.tasks.anomaly.architecture import build_generator
-from locum.tasks.anomaly.description import Architecture, Method
-from locum.tasks.anomaly.lesions import list_lesions
-from locum.tasks.anomaly.postprocessing import score_of
-from locum.tasks.anomaly.sampling import dropout_factors, synthesise
-from locum.tasks.anomaly.trials import THRESHOLDS, Trials, choose_threshold
+from locum.networks.translation import Generator, PatchGan, StridedEncoder
+from locum.tasks.anomaly.config import GeneratorNetwork, Postprocessing, SearchRegion, Synthesis, Thresholding
+from locum.tasks.anomaly.method import adversarial_loss, laplace_scale_loss
+from locum.tasks.anomaly.predict import dropout_factors, list_lesions, score_map, synthesise
+from locum.tasks.anomaly.region import blank_slices, inner_body
+from locum.tasks.anomaly.threshold_sweep import ThresholdSweep, choose_threshold
+from locum.training.config import Optimizer
 from locum.training.loop import OptimizerSpec, Trainer, TrainSpec
-from locum.training.losses import adversarial_loss, laplace_scale_loss
 from locum.training.processes import make_fabric
 
 SHAPE = (4, 40, 40)
 EVERYWHERE = np.ones(SHAPE, bool)
-PLAIN = Method(
-    samples=4, injects=False, gate="none", lesions="bright", saturation=1, smooths=False, opening=3, central=False
-)
-PAPER = Architecture(network="plain", encoder=None, width=4, sources=2, context=0, dropout=0.5)
+PLAIN = Postprocessing(gate="none", smoothing=(0, 0, 0), opening=3)
+PAPER = GeneratorNetwork(architecture="plain", width=4, context=0, dropout=0.5, predicts_error=False)
+THRESHOLDS = Thresholding().thresholds
+
+
+def papers_generator():
+    return Generator(StridedEncoder(2, PAPER.width), PAPER.decoder_width, PAPER.log_error_offset, PAPER.mean_momentum)
+
+
+def threshold(case, false_positives, **rule):
+    return choose_threshold([case] * 3, Thresholding(false_positives=false_positives, **rule))
 
 
 def boxes(*places):
@@ -40,9 +45,9 @@ def boxes(*places):
     return mask
 
 
-def trials(score, reference, **options):
+def sweep(score, reference):
     healthy = np.broadcast_to(~reference.any(axis=(1, 2), keepdims=True), SHAPE)
-    return Trials.of(score, EVERYWHERE, reference, healthy, 1, **options)
+    return ThresholdSweep.of(score, EVERYWHERE, reference, healthy, 1, THRESHOLDS)
 
 
 def specks(*scores):
@@ -64,14 +69,14 @@ def specks(*scores):
     ],
 )
 def test_the_hit_rule(predicted, found, false):
-    lesions = number_lesions(boxes(np.s_[0, :5, :4], np.s_[0, 30:, 30:]))
+    lesions = label_lesions(boxes(np.s_[0, :5, :4], np.s_[0, 30:, 30:]))
     matched = match_lesions(boxes(*predicted), lesions, np.array([20, 100]))
     assert (matched.found.tolist(), matched.is_false.sum()) == (found, false)
 
 
 @pytest.mark.parametrize(("gap", "count"), [(2, 1), (3, 2)])
 def test_a_crumb_beside_a_lesion_is_part_of_it(gap, count):
-    assert number_lesions(boxes(np.s_[0, :5, :5], np.s_[0, 5 + gap, 2])).max() == count
+    assert label_lesions(boxes(np.s_[0, :5, :5], np.s_[0, 5 + gap, 2])).max() == count
 
 
 @given(st.integers(0, 1000))
@@ -79,7 +84,7 @@ def test_every_threshold_and_the_average_precision_agree_with_a_direct_count(see
     random = np.random.default_rng(seed)
     reference = boxes(np.s_[1:3, 5:20, 10:25])
     score = (0.6 * random.random(SHAPE) ** 20 + 0.4 * reference * random.random(SHAPE)).round(3)
-    found, row = trials(score, reference), random.integers(len(THRESHOLDS))
+    found, row = sweep(score, reference), random.integers(len(THRESHOLDS))
     predicted = score > THRESHOLDS[row]
     assert found.dice[row] == pytest.approx(2 * (predicted & reference).sum() / (predicted.sum() + reference.sum()))
     assert found.false[row, 0] == match_lesions(predicted, reference.astype(int), np.array([450])).is_false.sum()
@@ -92,30 +97,30 @@ def test_an_empty_reference_has_no_average_precision():
 
 def test_the_threshold_finds_what_it_can_within_the_false_positives():
     bright, faint = boxes(np.s_[0, :6, :6]), boxes(np.s_[0, 20:26, 20:26])
-    case = trials(0.91 * bright + 0.41 * faint + specks(0.8, 0.7, 0.6, 0.31), bright | faint)
-    assert choose_threshold([case] * 3, 3) == 0.4
-    assert choose_threshold([case] * 3, 2) == 0.9
+    case = sweep(0.91 * bright + 0.41 * faint + specks(0.8, 0.7, 0.6, 0.31), bright | faint)
+    assert threshold(case, 3) == 0.4
+    assert threshold(case, 2) == 0.9
 
 
 def test_without_lesions_the_threshold_is_the_lowest_within_the_false_positives():
-    healthy = trials(specks(0.81, 0.71, 0.61, 0.31), ~EVERYWHERE)
-    assert [choose_threshold([healthy] * 3, most) for most in (0.5, 1, 3)] == [0.825, 0.725, 0.325]
+    healthy = sweep(specks(0.81, 0.71, 0.61, 0.31), ~EVERYWHERE)
+    assert [threshold(healthy, most) for most in (0.5, 1, 3)] == [0.825, 0.725, 0.325]
 
 
 def test_healthy_slices_count_as_their_share_of_a_scan():
     lesion = boxes(np.s_[:2, 20:26, 20:26])
-    half = trials(0.9 * lesion + specks(0.81, 0.71, 0.61), lesion, masks_set_threshold=False)
-    assert choose_threshold([half] * 3, 4) == 0.625
+    half = sweep(0.9 * lesion + specks(0.81, 0.71, 0.61), lesion)
+    assert threshold(half, 4, uses_lesions=False) == 0.625
 
 
 def test_one_giant_blob_does_not_pass_as_one_false_positive():
-    assert choose_threshold([trials(np.full(SHAPE, 0.31), ~EVERYWHERE)] * 3, 3) == 0.325
+    assert threshold(sweep(np.full(SHAPE, 0.31), ~EVERYWHERE), 3) == 0.325
 
 
 def test_morphology_fills_pinholes_and_drops_specks():
     lesion = boxes(np.s_[1, 10:18, 10:18])
     difference = 0.5 * (lesion ^ boxes(np.s_[1, 13, 13], np.s_[2, 30:32, 30:32]))
-    assert score_of(difference, EVERYWHERE, EVERYWHERE, PLAIN) == pytest.approx(math.tanh(0.5) * lesion)
+    assert score_map(difference, EVERYWHERE, EVERYWHERE, PLAIN) == pytest.approx(math.tanh(0.5) * lesion)
 
 
 @pytest.mark.parametrize(
@@ -126,13 +131,13 @@ def test_morphology_fills_pinholes_and_drops_specks():
         ({"gate": "soft"}, [1, 1 / 9, 0, 1]),
         ({"lesions": "dark"}, [0, 0, 1, 0]),
         ({"lesions": "either"}, [1, 1, 1, 1]),
-        ({"central": True}, [1, 1, 0, 0]),
+        ({"central_share": 0.8}, [1, 1, 0, 0]),
     ],
 )
 def test_what_each_option_keeps(change, expected):
     sure, unsure, dark, edge = places = [np.s_[1, row : row + 4, 10:14] for row in (10, 20, 30, 0)]
     difference = 0.5 * boxes(sure, unsure, edge) - 0.5 * boxes(dark)
-    score = score_of(difference, 1.0 + 2 * boxes(unsure), EVERYWHERE, PLAIN.model_copy(update=change))
+    score = score_map(difference, 1.0 + 2 * boxes(unsure), EVERYWHERE, PLAIN.replace(**change))
     assert [score[place].mean() / math.tanh(0.5) for place in places] == pytest.approx(expected)
 
 
@@ -147,27 +152,27 @@ def test_the_papers_networks_have_its_layers():
     def layers(network):
         return sum(isinstance(each, nn.Conv2d) and each.kernel_size != (1, 1) for each in network.modules())
 
-    assert (layers(build_generator(PAPER)), layers(PatchGan(3, 4))) == (7, 4)
+    assert (layers(papers_generator()), layers(PatchGan(3, 4))) == (7, 4)
 
 
 def test_batched_samples_are_the_samples_taken_one_by_one_with_the_encoder_run_once():
     torch.manual_seed(0)
-    generator, scans = build_generator(PAPER), np.random.default_rng(0).normal(size=(2, 3, 32, 32))
+    generator, scans = papers_generator(), np.random.default_rng(0).normal(size=(2, 3, 32, 32))
     encoded = []
     generator.unet.encoder.register_forward_hook(lambda module, inputs, output: encoded.append(len(inputs[0])))
-    together = synthesise([as_function(generator)], scans, PAPER, PLAIN)
+    healthy, uncertainty = synthesise([as_function(generator)], scans, PAPER, Synthesis(samples=4))
     assert encoded == [3]
-    kept = dropout_factors(4, 0.5)
+    kept = dropout_factors(Synthesis(samples=4), 0.5)
     assert (kept.mean(axis=0) == 1).all()
     apart = [as_function(generator)(scans.swapaxes(0, 1)[:, :, None], each[None], np.array(0))[0] for each in kept]
-    assert together.healthy == pytest.approx(np.mean(apart, axis=0), abs=1e-5)
-    assert together.variance == pytest.approx(np.var(apart, axis=0), abs=1e-5)
-    assert together.variance.mean() > 1e-5
+    assert healthy == pytest.approx(np.mean(apart, axis=0), abs=1e-5)
+    assert uncertainty**2 == pytest.approx(np.var(apart, axis=0), abs=1e-5)
+    assert (uncertainty**2).mean() > 1e-5
 
 
-def test_injection_puts_the_training_mean_in_place_of_the_innermost_features():
+def test_injection_puts_the_training_mean_in_place_of_the_bottleneck_features():
     torch.manual_seed(0)
-    generator, kept, seen = build_generator(PAPER), torch.ones(1, 1, 256), []
+    generator, kept, seen = papers_generator(), torch.ones(1, 1, 256), []
     generator.unet.decoder[0].narrow.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0]))
     for shift in range(3):
         generator(torch.randn(2, 2, 1, 32, 32) + shift, kept, torch.tensor(0.0))
@@ -178,9 +183,10 @@ def test_injection_puts_the_training_mean_in_place_of_the_innermost_features():
 def test_the_weights_with_the_least_validation_error_are_kept():
     network = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(network.weight)
-    rising = OptimizerSpec(network, lambda each, batch, done: -each(torch.ones(1)).sum(), 0.1, 0, anneal=False)
-    lesson = TrainSpec(lambda random: {}, dict, [rising], network, lambda device: abs(network.weight.item() - 0.6))
-    assert min(Trainer(lesson, 20, 0, make_fabric("cpu", "fp32"))) == pytest.approx(-1.9, abs=1e-4)
+    constant = Optimizer(learning_rate=0.1, weight_decay=0, cosine_decay=False)
+    rising = OptimizerSpec(network, lambda each, batch, done: -each(torch.ones(1)).sum(), constant)
+    spec = TrainSpec(lambda random: {}, dict, [rising], network, lambda device: abs(network.weight.item() - 0.6), 10)
+    assert min(Trainer(spec, 20, 0, make_fabric("cpu", "fp32"))) == pytest.approx(-1.9, abs=1e-4)
     assert network.weight.item() == pytest.approx(0.6, abs=1e-4)
 
 
@@ -188,9 +194,9 @@ def test_the_body_is_filled_and_loses_its_rim():
     radius = np.hypot(*np.indices((100, 100)) - 49.5)
     head = np.where((radius < 40) & (np.abs(radius - 35) > 1) & (radius > 8), 0.0, -2)
     scans = np.array([[head, head], [head, np.full_like(head, -2)]])
-    body = inner_body(scans)[0]
+    body = inner_body(scans, SearchRegion())[0]
     assert body[radius < 33].all() and not body[radius > 36].any()
-    assert blank_slices(scans).tolist() == [False, True]
+    assert blank_slices(scans, SearchRegion()).tolist() == [False, True]
 
 
 def test_the_table_of_lesions():

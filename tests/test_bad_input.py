@@ -5,12 +5,12 @@ import pytest
 from helpers import QUICK, movable_rows, saved, write_rows
 
 import locum
-from locum.tasks.classify.settings import ClassifySettings
+from locum.tasks.classify.config import ClassifySettings
 
 
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
-    monkeypatch.setattr("locum.study.study.Training", lambda *arguments: pytest.fail("training began"))
+    monkeypatch.setattr("locum.study.study.Trainer", lambda *arguments: pytest.fail("training began"))
 
     def refused(**settings):
         with pytest.raises(locum.InputError) as caught:

@@ -47,6 +47,12 @@ def test_the_wheel_has_every_file_and_registers(installed, tmp_path):
     assert cli("register", *pair, "--out", "aligned", cwd=tmp_path, PYTHONPATH=installed).returncode == 0
 
 
+@pytest.mark.parametrize("command", ["", "train", "train anomaly", "predict", "evaluate"])
+def test_help_shows_no_type_for_a_switch_and_no_braces(command):
+    shown = cli(*command.split(), "--help").stdout
+    assert "--help" in shown and "<bool>" not in shown and "{" not in shown
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "locum", "train", "classify", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -46,7 +46,7 @@ def test_a_dead_process_is_named_and_the_job_resumes(job):
     _, (survivor, killed), (first, second) = job
     assert (survivor[1], killed[1], first[1], second[1]) == (1, -9, 0, 0), first[0] + second[0]
     assert "Another process of this job stopped" in survivor[0]
-    assert "Resuming stage supervised, fold 0 from step 3 of 4." in first[0]
+    assert "Resuming stage training on labels, fold 0 from step 3 of 4." in first[0]
     assert "Resuming" not in second[0]
 
 

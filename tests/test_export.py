@@ -16,14 +16,13 @@ from helpers import QUICK, read_rows, write_rows
 from safetensors.torch import save_file
 
 import locum
-from locum.model.manifest import read_manifest
-from locum.tasks import find_task
-from locum.tasks.anomaly import phantoms as knees
-from locum.tasks.classify import phantoms as hearts
-from locum.tasks.match.description import Description
-from locum.tasks.match.features import finder
-from locum.tasks.match.preparation import Retina
-from locum.tasks.segment import phantoms as heads
+from locum.model.manifest import open_model
+from locum.tasks.anomaly import demo as knees
+from locum.tasks.classify import demo as hearts
+from locum.tasks.match.config import Transformer
+from locum.tasks.match.registration import detect
+from locum.tasks.match.retina import Retina
+from locum.tasks.segment import demo as heads
 
 STORED = Path(__file__).parent / "stored"
 TASKS = ("classify", "segment", "anomaly", "match")
@@ -107,15 +106,16 @@ def test_an_export_names_its_packages_and_no_path(clinic):
 
 
 def test_the_transformer_finds_the_same_keypoints_at_any_zoom(tmp_path):
-    manifest = read_manifest(model_of("match"))
-    manifest.description["architecture"] |= {"network": "transformer", "width": 12}
-    manifest.description["method"]["side"] = 128
-    (tmp_path / "model.json").write_text(manifest.model_dump_json())
+    stored = open_model(model_of("match"))
+    config = stored.config.replace(network=Transformer(width=12))
+    config = config.replace(preprocessing=config.preprocessing.replace(side=128))
+    stored.manifest.model_copy(update={"config": config.model_dump(mode="json")}).write(tmp_path)
     torch.manual_seed(0)
-    save_file(find_task("match").network(manifest.description).state_dict(), tmp_path / "network-0.safetensors")
+    save_file(stored.task.network(config).state_dict(), tmp_path / "network-0.safetensors")
     models = [locum.load_model(folder) for folder in (tmp_path, locum.export(tmp_path, tmp_path / "export"))]
-    retina = Retina.of(locum.read(STORED / "match-format-1/fixed.jpg").array, 180)
-    ours, theirs = (finder(each.networks[0], Description(**manifest.description))(retina) for each in models)
+    pixels = locum.read(STORED / "match-format-1/fixed.jpg").array
+    retina = Retina.of(pixels, config.preprocessing.replace(side=180))
+    ours, theirs = (detect(retina, each.networks, config) for each in models)
     assert ours.points.max() > 128
     assert len(set(map(tuple, ours.points)) & set(map(tuple, theirs.points))) > 0.95 * len(ours.points)
 

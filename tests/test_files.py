@@ -8,14 +8,15 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK
-from helpers import row_of, saved
+from helpers import fixed_shape, in_memory, saved
 from PIL import Image
 
 import locum
 from locum.images.masks import read_mask
 from locum.images.scan import Scan
-from locum.images.sector import without_surround
-from locum.tasks.classify.preparation import Crop, Input, Preparation
+from locum.preprocessing.plan import Sector
+from locum.preprocessing.resampling import preprocess
+from locum.preprocessing.sector import without_surround
 
 RANDOM = np.random.default_rng(0)
 VOLUME = RANDOM.integers(0, 4000, (20, 16, 6)).astype(np.int16)
@@ -152,21 +153,15 @@ def screen(text):
 
 @pytest.mark.parametrize("kind", ["clip", "photograph"])
 def test_what_is_burned_in_around_a_sector_never_reaches_the_network(kind):
-    plan = Preparation(
-        inputs=[Input(column="us", kind=kind, channels=1)],
-        crop=Crop(sector=True),
-        shape=(1, 64, 64),
-        finest=0,
-        clahe=False,
-    )
+    plan = fixed_shape(shape=(1, 64, 64), kind=kind)
     scans = [Scan(kind, screen(text)[0][... if kind == "clip" else 0]) for text in ("EFFUSION + 3cm", "normal")]
-    ill, well = (plan.prepare(row_of(), plan.crop.cleaned({"us": scan})) for scan in scans)
+    ill, well = (preprocess(in_memory(scan), plan)[0] for scan in scans)
     assert (ill == well).all()
-    sector, cleaned = screen("")[1], without_surround(scans[0])
+    sector, cleaned = screen("")[1], without_surround(scans[0], Sector())
     assert (cleaned.array == scans[0].array)[..., sector].mean() > 0.99
     assert (ill > ill.min()).mean() > 1.4 * sector.mean()
 
 
 def test_a_picture_with_no_surround_is_left_alone():
     scan = Scan("photograph", RANDOM.integers(0, 256, (90, 120), np.uint8))
-    assert without_surround(scan) is scan
+    assert without_surround(scan, Sector()) is scan

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter, defaultdict
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,12 +13,11 @@ from sklearn.metrics import roc_auc_score
 import locum
 from locum.cohort.cache import Cache
 from locum.cohort.folds import assign_folds
-from locum.cohort.patients import Case, link_patients
+from locum.cohort.patients import Case, Stratum, link_patients
 from locum.images.scan import Scan
 from locum.images.signature import signature
 from locum.study.study import Study
-from locum.tasks.classify.presets import PRESETS
-from locum.tasks.classify.scoring import ClassifyScorer
+from locum.tasks.classify.metrics import ClassifyScorer
 
 
 @pytest.fixture
@@ -121,7 +119,7 @@ def test_random_labels_score_chance_even_when_every_scan_is_listed_twice(tmp_pat
             rows.append({"case": name, "mri": saved(tmp_path / f"{name}.nii", scan), "label": number % 2})
     settings = {"table": write_rows(tmp_path / "twice.csv", rows), "inputs": "mri", "weights": "none", "width": 16}
     settings |= {"folds": 3, "steps": 350}
-    monkeypatch.setitem(PRESETS, "default", replace(PRESETS["default"], augments=False))  # So it memorises quickly.
+    settings["plan"] = {"augmentation": {"enabled": False}}  # So it memorises quickly.
 
     honest = locum.train("classify", **settings, out=tmp_path / "honest")
     assert honest.metrics["arms"]["baseline"]["auc"]["value"] == pytest.approx(0.5, abs=0.15)  # Over 3 standard errors.
@@ -135,7 +133,7 @@ def test_random_labels_score_chance_even_when_every_scan_is_listed_twice(tmp_pat
 
 
 def cases_of(scans):
-    return [Case(row_of(case=name), {"mri": signature(scan)}, 0) for name, scan in scans.items()]
+    return [Case(row_of(case=name), {"mri": signature(scan)}) for name, scan in scans.items()]
 
 
 def test_copies_are_found_when_flipped_rescaled_or_noisy(phantoms):
@@ -164,7 +162,7 @@ def test_the_two_duplicated_hearts_are_found_without_their_patient_ids():
 @given(st.integers(2, 6), st.lists(st.integers(6, 40), min_size=2, max_size=4), st.integers(0, 100))
 def test_folds_spread_every_class_evenly(folds, sizes, seed):
     cases = [
-        Case(row_of(case=f"{label}-{number}-{visit}", patient=f"{label}-{number}"), {}, label)
+        Case(row_of(case=f"{label}-{number}-{visit}", patient=f"{label}-{number}"), {}, Stratum(label, ""))
         for label, size in enumerate(sizes)
         for number in range(size)
         for visit in range(1 + number % 3)
@@ -172,6 +170,8 @@ def test_folds_spread_every_class_evenly(folds, sizes, seed):
     patients = link_patients(cases)
     fold_of = assign_folds([cases], patients, folds, np.random.default_rng(seed), {})
     for label, size in enumerate(sizes):
-        counts = Counter(fold_of[person] for person in {patients.of[case] for case in cases if case.stratum == label})
+        counts = Counter(
+            fold_of[person] for person in {patients.of[case] for case in cases if case.stratum.rank == label}
+        )
         assert len(counts) == folds
         assert set(counts.values()) <= {size // folds, size // folds + 1}

@@ -7,13 +7,14 @@ import pytest
 import torch
 from torch import nn
 
+from locum.training.config import Optimizer
 from locum.training.hardware import to_device
 from locum.training.loop import OptimizerSpec, Trainer, TrainSpec
 from locum.training.processes import make_fabric
 
 
 def regression(room, drawn=None):
-    """A lesson on a device that has `room` for so many examples."""
+    """A training on a device that has `room` for so many examples."""
 
     def draw(random):
         batch = {"x": random.standard_normal((8, 3), np.float32)}
@@ -29,14 +30,19 @@ def regression(room, drawn=None):
     torch.manual_seed(0)
     network = nn.Linear(3, 1)
     return Trainer(
-        TrainSpec(draw, dict, [OptimizerSpec(network, loss, 0.1, 0, False)], network), 5, 7, make_fabric("cpu", "fp32")
+        TrainSpec(
+            draw, dict, [OptimizerSpec(network, loss, Optimizer(learning_rate=0.1, cosine_decay=False))], network
+        ),
+        5,
+        7,
+        make_fabric("cpu", "fp32"),
     )
 
 
 def test_a_batch_that_does_not_fit_is_taken_in_parts_with_the_same_result():
     roomy, tight = regression(8), regression(2)
     assert list(tight) == pytest.approx(list(roomy), rel=1e-5)
-    assert (roomy.parts, tight.parts) == (1, 4)
+    assert (roomy.micro_batches, tight.micro_batches) == (1, 4)
     with pytest.raises(torch.OutOfMemoryError):
         list(regression(0))
 

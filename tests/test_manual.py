@@ -17,10 +17,10 @@ import locum
 from locum.cli.app import main
 from locum.study import run
 from locum.tasks import TASKS
-from locum.tasks.anomaly import phantoms as knees
-from locum.tasks.classify import phantoms as hearts
-from locum.tasks.match import phantoms as eyes
-from locum.tasks.segment import phantoms as heads
+from locum.tasks.anomaly import demo as knees
+from locum.tasks.classify import demo as hearts
+from locum.tasks.match import demo as eyes
+from locum.tasks.segment import demo as heads
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.stem != "measurements")]
@@ -91,7 +91,7 @@ def small_studies(monkeypatch):
         small |= {"register": False} if task == "anomaly" else {}
         if task == "match":
             small |= {"side": 192, "patch": 64, "width": 12, "teacher_width": 4}
-        elif task != "regression" and not settings.init:
+        elif task != "regression" and not settings.init and not settings.plan:
             small |= {"weights": "none", "width": 4}
         if task == "classify" and settings.teacher_inputs:
             small |= {"teacher_weights": "none", "teacher_width": 4}

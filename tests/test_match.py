@@ -12,9 +12,13 @@ from PIL import Image
 
 import locum
 from locum.images.writing import write_photograph
+from locum.model.manifest import open_model
+from locum.progress import Progress
 from locum.report.pages import write_report
-from locum.tasks.match.experiment import MatchExperiment
-from locum.tasks.match.phantoms import retina, write_cases, write_pairs
+from locum.study.run import open_study
+from locum.tasks.match import method
+from locum.tasks.match.config import MatchSettings
+from locum.tasks.match.demo import retina, write_cases, write_pairs
 
 QUICK = {"inputs": "image", "side": 192, "patch": 64, "width": 12, "teacher_width": 4, "steps": 2}
 ARMS = ["teacher", "baseline", "student", "plain_cnn", "pretrained", "no_dropout", "rootsift"]
@@ -41,13 +45,13 @@ def test_every_arm_trains_and_no_stage_sees_a_test_patient(eyes, tmp_path, monke
     rows = read_rows(eyes / "cases.csv")
     rows[0]["patient"] = "PAIR001"
     rows.append({"case": "copy", "patient": "other", "image": "pairs/pair002.moving.png"})
-    seen, lesson = set(), MatchExperiment.lesson
+    seen, sampler = set(), method.PatchSampler
 
-    def watched(self, stage, training, trained):
-        seen.update(case.row.case for cases in training.values() for case in cases)
-        return lesson(self, stage, training, trained)
+    def watched(cache, cohorts, plan):
+        seen.update(case.row.case for cases in cohorts.values() for case in cases)
+        return sampler(cache, cohorts, plan)
 
-    monkeypatch.setattr(MatchExperiment, "lesson", watched)
+    monkeypatch.setattr(method, "PatchSampler", watched)
     table = write_rows(eyes / "leaky.csv", rows)
     run = locum.train("match", table, **QUICK, pairs=eyes / "pairs.csv", arms="all", out=tmp_path / "run")
     assert seen == {f"eye00{number}" for number in range(1, 6)}
@@ -74,13 +78,53 @@ def test_with_no_pairs_known_warps_are_scored_and_one_network_is_saved(eyes, tmp
     assert len(locum.load_model(run.model).manifest.seen.hashes) == 3
 
 
+@pytest.mark.parametrize("extra", [{"kernels": "3,5", "dropout": 0.1}, {"preset": "paper", "learning_rate": 0.01}])
+def test_a_dry_run_writes_a_plan_that_repeats_exactly(eyes, tmp_path, extra):
+    settings = QUICK | extra | {"table": eyes / "cases.csv", "folds": 2, "plan": {"refusal": {"retry_scales": []}}}
+    dry = locum.train("match", **settings, dry_run=True, out=tmp_path / "dry")
+    assert "working width in pixels: 192" in dry.plan
+    first, again = (
+        open_study("match", MatchSettings.gather(given | {"out": tmp_path / "run"}, config), Progress()).plan
+        for given, config in ((settings, None), ({}, dry.folder / "study.toml"))
+    )
+    assert first == again
+    assert (first.network.width, first.sampling.patch, first.refusal.retry_scales) == (12, 64, ())
+
+
+def test_a_rootsift_model_has_no_network_and_obeys_its_stored_plan(eyes, tmp_path):
+    strict = {"refinement": {"agreement_threshold": 0.1}, "refusal": {"min_agreeing": 5, "warning_agreement": 1}}
+    settings = QUICK | {"pairs": eyes / "pairs.csv", "arms": "rootsift", "plan": strict}
+    run = locum.train("match", eyes / "cases.csv", **settings, out=tmp_path / "run")
+    assert not list(run.model.glob("network-*"))
+    for model in (run.model, locum.export(run.model, tmp_path / "export")):
+        result = locum.register(*(eyes / f"pairs/pair000.{each}.png" for each in ("fixed", "moving")), model=model)
+        assert (result["status"], "patches agree" in result["warning"]) == ("ok", True)
+    with pytest.raises(locum.InputError, match="--teacher-model is RootSIFT"):
+        locum.train("match", eyes / "cases.csv", inputs="image", teacher_model=run.model, out=tmp_path / "taught")
+
+
+def test_a_saved_teacher_is_not_trained_and_must_suit_the_student(eyes, tmp_path):
+    settings = QUICK | {"table": eyes / "cases.csv", "teacher_width": None, "teacher_model": "shipped-retina"}
+    run = locum.train("match", **settings, pairs=eyes / "pairs.csv", arms="teacher,student", out=tmp_path / "run")
+    assert [arm["steps"] for arm in run.metrics["arm_details"].values()] == [[], [2]]
+    assert run.metrics["arms"]["teacher"]["auc_similar"]["value"] > 0.7
+    faults = {"other --preset": {"preset": "paper"}, "96 values": {"plan": {"network": {"descriptor_size": 8}}}}
+    for cause, fault in (faults | {"network-0.safetensors": {"weights": "resnet18"}}).items():
+        with pytest.raises(locum.InputError, match=cause):
+            locum.train("match", **settings, **fault, out=tmp_path / "refused")
+
+
+def test_a_migrated_config_leaves_no_field_to_a_default():
+    stored = open_model(Path(__file__).parent / "stored/match-format-1/model")
+    assert stored.manifest.config == stored.config.model_dump(mode="json")
+
+
 def test_the_papers_estimator_gives_a_homography(eyes, tmp_path):
     shutil.copytree(Path(locum.__file__).parent / "model" / "retina", tmp_path / "model")
-    manifest = tmp_path / "model" / "model.json"
-    manifest.write_text(manifest.read_text().replace('"refined"', '"paper"'))
-    result = locum.register(
-        *(eyes / f"pairs/pair000.{each}.png" for each in ("fixed", "moving")), model=manifest.parent
-    )
+    manifest = open_model(model := tmp_path / "model").manifest
+    manifest.config["fitting"] |= {"lmeds": True, "rematch": True, "homography_only": True}
+    manifest.write(model)
+    result = locum.register(*(eyes / f"pairs/pair000.{each}.png" for each in ("fixed", "moving")), model=model)
     points = points_in(eyes / "pairs/pair000.csv", ("fixed_x", "fixed_y", "moving_x", "moving_y"))
     assert not result["transform"].matrix[:, 3:].any()
     assert np.abs(result["transform"].to_fixed(points[:, 2:]) - points[:, :2]).mean() < 1
@@ -135,10 +179,10 @@ def test_register_writes_in_the_original_pixels_and_refuses_another_eye(eyes, tm
     assert 1.2 < lit["mosaic"].sum() / (fixed[..., 0] > 50).sum() < 1.7
 
 
-@pytest.mark.parametrize(("degrees", "zoom"), [(100, 1), (5, 1.9)])
-def test_a_turned_or_narrower_view_is_registered(shipped, tmp_path, degrees, zoom):
+@pytest.mark.parametrize(("degrees", "scale"), [(100, 1), (5, 1.9)])
+def test_a_rotated_or_narrower_view_is_registered(shipped, tmp_path, degrees, scale):
     fixed = retina(np.random.default_rng(3))[0]
-    affine = cv2.getRotationMatrix2D((168, 168), degrees, zoom)
+    affine = cv2.getRotationMatrix2D((168, 168), degrees, scale)
     write_photograph(tmp_path / "fixed.png", fixed)
     write_photograph(tmp_path / "moving.png", cv2.warpAffine(fixed[..., 1], affine, (336, 336), flags=cv2.INTER_CUBIC))
     [result] = shipped.predict({name: tmp_path / f"{name}.png" for name in ("fixed", "moving")})

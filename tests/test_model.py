@@ -25,15 +25,13 @@ def model(run):
 def test_saved_networks_predict_what_they_did_before_saving(run, phantoms, tmp_path):
     moved = locum.load_model(shutil.copytree(run.model, tmp_path / "moved"))
     rows = [row for row in read_rows(run.folder / "out_of_fold.csv") if row["arm"] == moved.manifest.arm]
-    decision = moved.predictor.decision
+    point = moved.folder.config.operating_point
     for fold, network in enumerate(moved.networks):
-        predicted = Model(moved.manifest, moved.predictor, [network]).predict(phantoms / "mri.csv")
+        predicted = Model(moved.folder, moved.predictor, [network]).predict(phantoms / "mri.csv")
         for before, after in zip(rows, predicted, strict=True):
             if before["fold"] == str(fold):
                 logits = np.log([float(before["score_preserved"]), float(before["score_reduced"])])
-                assert after["p_reduced"] == pytest.approx(
-                    softmax(decision["scale"] * logits + decision["bias"])[1], abs=1e-4
-                )
+                assert after["p_reduced"] == pytest.approx(softmax(point.scale * logits + point.bias)[1], abs=1e-4)
 
 
 def test_one_bad_case_does_not_stop_the_others(model, phantoms, tmp_path):
@@ -97,7 +95,7 @@ def test_evaluation_of_one_class_gives_what_it_can(run, phantoms, tmp_path):
 @pytest.mark.parametrize(
     ("file", "old", "new", "cause"),
     [
-        ("model.json", b'"format": 1', b'"format": 99', "Upgrade Locum"),
+        ("model.json", b'"format": 2', b'"format": 99', "Upgrade Locum"),
         ("model.json", b'"resnet18"', b'"local-dir:elsewhere"', "no network named"),
         ("model.json", b'"classes": [', b'"kinds": [', "damaged"),
         ("network-1.safetensors", b"head.weight", b"tail.weight", "damaged"),

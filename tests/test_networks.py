@@ -6,30 +6,30 @@ from hashlib import sha256
 import pytest
 import timm
 import torch
+from helpers import fixed_shape
 from safetensors.torch import save_file
 from torchvision.models.video import R2Plus1D_18_Weights, r2plus1d_18
 
 from locum import InputError
-from locum.networks.autoencoders import masked_autoencoder
+from locum.networks.autoencoders import MaskedAutoencoder
 from locum.networks.vit import to_patches
-from locum.tasks.classify.architecture import Blueprint
-from locum.tasks.classify.preparation import Crop, Input, Preparation
+from locum.tasks.classify.config import ClassifierNetwork, ClassifyConfig, Saliency
+from locum.tasks.classify.method import build_classifier
 from locum.training import weights
-from locum.training.augmentation import move, thin
+from locum.training.augmentation import random_affine, random_slices
+from locum.training.config import ScanAugmentation
 from locum.training.processes import make_fabric
 
 
-def blueprint(network, source="none", width=None, kind="volume", channels=1, shape=(4, 32, 32), depth=12):
-    scans = Preparation(
-        inputs=[Input(column="scan", kind=kind, channels=channels)], crop=Crop(), shape=shape, finest=0, clahe=False
+def fetched(architecture, source="none", width=None, kind="volume", channels=1, shape=(4, 32, 32), depth=12):
+    sizes = {"width": width or {"vit": 768, "video": 64}.get(architecture), "depth": depth, "dropped_stages": 2}
+    switches = {"motion": kind == "clip", "rotation_tta": False, "pooling": "mean"}
+    network = ClassifierNetwork(architecture=architecture, encoder="resnet18", **sizes, **switches)
+    scans = fixed_shape("abc"[:channels], shape, kind=kind)
+    config = ClassifyConfig(
+        label="", classes=[*"xyz"], roi=None, centre=None, preprocessing=scans, network=network, saliency=Saliency()
     )
-    return Blueprint.of(network, str(source), None, width, depth, scans, classes=3)
-
-
-def fetched(*arguments, **settings):
-    plan = blueprint(*arguments, **settings)
-    plan.fetch()
-    return plan.build().eval()
+    return build_classifier(config, weights.get_weights(str(source))).eval()
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def test_every_network_classifies_and_reconstructs_without_seeing_hidden_patches
     assert logits.shape == (2, 3)
     assert torch.allclose(classifier.head(features), logits)
 
-    autoencoder = masked_autoencoder(classifier.encoder, 2, shape).eval()
+    autoencoder = MaskedAutoencoder(classifier.encoder, 2, shape, 2).whole.eval()
     visible = torch.tensor([[0, 5, 6], [3, 2, 9]])
     filled = autoencoder(scans.requires_grad_(), visible)
     assert filled.shape == to_patches(scans).shape
@@ -114,14 +114,14 @@ def test_a_users_pickle_is_never_opened(tmp_path):
 
 def test_augmentation_moves_all_slices_of_a_scan_together():
     torch.manual_seed(0)
-    moved = move(torch.randn(1, 1, 1, 16, 24).repeat(2, 2, 3, 1, 1), zoom=0.1)
+    moved = random_affine(torch.randn(1, 1, 1, 16, 24).repeat(2, 2, 3, 1, 1), ScanAugmentation())
     assert torch.allclose(moved[:, 0, 0], moved[:, 1, 2])
     assert not torch.allclose(moved[0], moved[1], atol=0.1)
 
 
 def test_thinning_keeps_a_slice_of_each_slab_and_reaches_them_all():
     torch.manual_seed(0)
-    kept = thin(torch.arange(12).view(1, 1, 12, 1, 1).expand(50, 1, 12, 2, 2), 4)[:, 0, :, 0, 0]
+    kept = random_slices(torch.arange(12).view(1, 1, 12, 1, 1).expand(50, 1, 12, 2, 2), 4)[:, 0, :, 0, 0]
     assert (kept // 3 == torch.arange(4)).all()
     assert kept.unique().tolist() == list(range(12))
 

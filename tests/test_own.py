@@ -8,25 +8,17 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import QUICK, cli, movable_rows, read_rows, saved, write_rows
+from helpers import QUICK, cli, movable_rows, opened, read_rows, saved, write_rows
 from safetensors.torch import load_file, save_file
 from survival import tiny_study
 
 import locum
 from locum.networks.slices import SliceEncoder
 from locum.networks.unet import TimmEncoder, UNet
-from locum.progress import Progress
-from locum.study.run import open_study
-from locum.study.stages import read_stage
-from locum.tasks import find_task
-from locum.tasks.segment.phantoms import write_cases
+from locum.tasks.segment.demo import write_cases
 
 STORED = Path(__file__).parent / "stored"
 BY_SITE = {name: value for name, value in QUICK.items() if name != "folds"} | {"split_by": "Site"}
-
-
-def opened(task, **settings):
-    return open_study(task, find_task(task).settings.gather(settings), Progress())
 
 
 @pytest.fixture
@@ -79,16 +71,16 @@ def test_folds_that_cannot_be_are_refused(sited, tmp_path, change, settings, cau
 )
 def test_timms_families_serve_as_encoders(name):
     scans = torch.randn(2, 1, 3, 32, 48)
-    assert UNet(TimmEncoder(name, 3, None), 2, volumetric=False, light=True)(scans)[0].shape == (2, 2, 1, 32, 48)
-    encoder = SliceEncoder(name, 1, (32, 48), None, motion=False, turned=False)
-    assert encoder.pool(encoder(scans)).shape == (2, encoder.width)
+    assert UNet(TimmEncoder(name, 3, None), 2, is_3d=False, light_width=128)(scans)[0].shape == (2, 2, 1, 32, 48)
+    encoder = SliceEncoder(name, 1, (32, 48), None, 2)
+    assert encoder(scans).mean((2, 3, 4)).shape == (2, encoder.width)
 
 
 def test_a_network_of_one_size_classifies_at_that_size():
-    encoder = SliceEncoder("levit_conv_128s", 1, (224, 224), None, motion=False, turned=False)
-    assert encoder.pool(encoder(torch.randn(2, 1, 1, 224, 224))).shape == (2, encoder.width)
+    encoder = SliceEncoder("levit_conv_128s", 1, (224, 224), None, 0)
+    assert encoder(torch.randn(2, 1, 1, 224, 224)).mean((2, 3, 4)).shape == (2, encoder.width)
     with pytest.raises(locum.InputError, match="--size SLICES,224,224"):
-        SliceEncoder("levit_conv_128s", 1, (64, 64), None, motion=False, turned=False)
+        SliceEncoder("levit_conv_128s", 1, (64, 64), None, 2)
 
 
 def test_an_encoder_starts_from_a_file_of_its_own_weights(tmp_path):
@@ -101,7 +93,11 @@ def test_an_encoder_starts_from_a_file_of_its_own_weights(tmp_path):
         load_file(run.model / "network-0.safetensors")[f"unet.encoder.backbone.{name}"], weights[name]
     )
     assert locum.load_model(run.model).predict(given["table"])[0]["status"] == "ok"
-    for encoder, cause in [(None, "do not fit"), ("resnet81", "Did you mean"), ("maxvit_tiny_tf_224", "one size only")]:
+    for encoder, cause in [
+        (None, "do not fit"),
+        ("resnet81", "Did you mean"),
+        ("maxvit_tiny_tf_224", "one picture size only"),
+    ]:
         with pytest.raises(locum.InputError, match=cause):
             locum.train("segment", **given, encoder=encoder, out=tmp_path / "refused")
 
@@ -143,7 +139,8 @@ def test_the_shipped_matcher_teaches(tmp_path):
     given = tiny_study("match", tmp_path) | {"steps": 1, "teacher_width": None, "weights": None}
     run = locum.train("match", **given, teacher_model="shipped-retina", out=tmp_path / "run")
     shipped = load_file(Path(locum.__file__).parent / "model/retina/network-0.safetensors")
-    torch.testing.assert_close(read_stage(run.folder / "stages/0-0-teacher.network")[0], shipped)
+    [student] = opened("match", **given, teacher_model="shipped-retina", out=run.folder).arms
+    torch.testing.assert_close(student.stage.teacher.network().state_dict(), shipped)
     assert list(run.metrics["arms"]) == ["student"]
 
 
@@ -173,3 +170,17 @@ def test_the_manuals_task_learns_and_is_a_command_once_it_is_installed(tmp_path)
         expected
     )
     assert expected > 0.7
+
+    def ran(*arguments):
+        result = cli(*arguments, cwd=tmp_path, PYTHONPATH=str(site))
+        assert result.returncode == 0, result.stderr
+
+    ran("export", "run/model", "--out", "export")
+    ran("evaluate", "export", "ages.csv", "--allow-seen", "--out", "scores")
+    assert json.loads((tmp_path / "scores/metrics.json").read_text())["arms"]["baseline"]["r2"]["value"] > 0.7
+
+
+def test_the_manuals_task_is_short_and_imports_one_module_of_locum():
+    text = (Path(__file__).parents[1] / "docs/examples/regression.py").read_text()
+    assert len(text.splitlines()) < 70
+    assert [line for line in text.splitlines() if "locum" in line] == ["from locum import extend"]

@@ -2,14 +2,11 @@
 
 import pytest
 import torch
-from helpers import QUICK, movable_rows, write_rows
+from helpers import QUICK, movable_rows, opened, write_rows
 from safetensors.torch import load_file
 from survival import tiny_study
 
 import locum
-from locum.progress import Progress
-from locum.study.run import open_study, prepare_study
-from locum.tasks import find_task
 
 STUDY = {name: value for name, value in QUICK.items() if name not in ("weights", "width")}
 
@@ -23,9 +20,10 @@ def pretrained(phantoms, tmp_path_factory):
 @pytest.mark.parametrize("task", ["classify", "segment", "anomaly"])
 def test_a_study_starts_from_its_encoder(pretrained, tmp_path, task):
     given = tiny_study(task, tmp_path / "data") | {"init": pretrained, "weights": None, "width": None}
-    study = open_study(task, find_task(task).settings.gather(given | {"out": tmp_path / "run"}), Progress())
-    prepare_study(study, 0, Progress())
-    states = study.experiment.network(study.arms[0].stage).state_dict(), load_file(pretrained / "network-0.safetensors")
+    states = (
+        opened(task, **given, out=tmp_path / "run").arms[0].stage.network().state_dict(),
+        load_file(pretrained / "network-0.safetensors"),
+    )
     ours, theirs = (
         [each for name, each in state.items() if name.endswith("layer2.0.conv1.weight")] for state in states
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pydicom
 import pytest
 from dicom_files import export, slices
-from helpers import cli, read_rows, saved, write_rows
+from helpers import blob, cli, read_rows, saved, write_rows
 from nibabel.affines import from_matvec
 from nibabel.processing import resample_from_to
 from PIL import Image
@@ -21,13 +21,12 @@ from locum.evidence.estimates import Outcomes
 from locum.model.saved import Model
 from locum.progress import Progress
 from locum.report.pages import write_report
+from locum.study.budget import make_budget
 from locum.study.comparisons import compare_arms, lead_recovered, reach_verdict
 from locum.study.crossvalidation import collect, train_arms
-from locum.study.planner import make_plan
 from locum.study.run import open_study, prepare_study
-from locum.tasks.segment.phantoms import write_cases
-from locum.tasks.segment.settings import SegmentSettings
-from locum.tasks.segment.standins import STAND_IN_CHANCE
+from locum.tasks.segment.config import SegmentSettings
+from locum.tasks.segment.demo import write_cases
 
 SCANS = ("t1", "flair", "mask")
 QUICK = {"inputs": "t1", "weights": "none", "width": 4, "steps": 2, "folds": 2}
@@ -95,7 +94,7 @@ def test_saved_networks_predict_what_they_did_before_saving(study, model, heads)
     rows = {row["case"]: row for row in read_rows(study.folder / "out_of_fold.csv") if row["arm"] == model.manifest.arm}
     for case in heads[:4]:
         before = rows[case["case"]]
-        single = Model(model.manifest, model.predictor, [model.networks[int(before["fold"])]])
+        single = Model(model.folder, model.predictor, [model.networks[int(before["fold"])]])
         [after] = single.predict({"flair": case["flair"]})
         assert after["uncertainty"] == pytest.approx(float(before["uncertainty"]), abs=1e-3)
 
@@ -267,7 +266,7 @@ def test_no_stage_reads_a_test_patients_scan_or_a_hidden_mask(heads, tmp_path, m
     prepare_study(opened, 0, Progress())
     read, load = [], Cache.__getitem__
     monkeypatch.setattr(Cache, "__getitem__", lambda cache, case: read.append((cache.name, case)) or load(cache, case))
-    kept = {*opened.experiment.cohorts["labelled"]}
+    kept = {*opened.cohorts["labelled"]}
     for split in opened.splits.all:
         tested = {case.row.patient for case in opened.splits.test("with a mask", split)}
         tested |= {"x"} if "head002" in tested else set()
@@ -275,28 +274,27 @@ def test_no_stage_reads_a_test_patients_scan_or_a_hidden_mask(heads, tmp_path, m
         for stage in opened.stages:
             read.clear()
             list(training := opened.begin(stage, split, 3, networks))
-            networks[stage] = training.lesson.result
+            networks[stage] = training.spec.result
             assert read and not tested & {case.row.patient for _, case in read}
-            assert {case for part, case in read if part in ("masks", "references")} <= kept
+            assert {case for part, case in read if part == "masks"} <= kept
 
 
-def test_the_baseline_is_the_student_without_its_teacher(heads, tmp_path, monkeypatch):
-    monkeypatch.setattr("locum.tasks.segment.lessons.TRANSFER_WEIGHT", 0)
-    monkeypatch.setattr("locum.tasks.segment.lessons.STAND_IN_CHANCE", 0)
+def test_the_baseline_is_the_student_without_its_teacher(heads, tmp_path):
     given = {
+        "plan": {"distillation": {"weight": 0, "swap_probability": 0}},
         "table": write_rows(tmp_path / "cases.csv", heads[:6]),
         "teacher_inputs": "t1,flair",
         "out": tmp_path / "run",
     }
     opened = open_study("segment", SegmentSettings.gather(QUICK | given | {"precision": "fp32"}), Progress())
     prepare_study(opened, 0, Progress())
-    train_arms(opened, make_plan(opened, 0, Progress()), Progress())
+    train_arms(opened, make_budget(opened, 0, Progress()), Progress())
     losses = {stage: [each.losses for each in records] for stage, records in collect(opened)[0].records.items()}
-    student, baseline = (np.array(losses[opened.experiment.arms[name].stage]) for name in ("student", "baseline"))
+    _, baseline, student = (np.array(losses[arm.stage]) for arm in opened.arms)
     assert student == pytest.approx(baseline, abs=1e-4)
 
 
-def test_only_a_sequence_that_shows_the_lesion_alike_stands_in(heads, tmp_path):
+def test_only_a_sequence_that_shows_the_lesion_alike_is_swapped_in(heads, tmp_path):
     def with_others(row):
         flair, grid = voxels(row["flair"]).astype(float), np.diag([4.0, 4, 8, 1])
         others = {"twin": flair**0.8, "opposite": flair * (1 - 0.8 * voxels(row["mask"]))}
@@ -309,11 +307,11 @@ def test_only_a_sequence_that_shows_the_lesion_alike_stands_in(heads, tmp_path):
     given |= {"inputs": "flair", "teacher_inputs": "flair,opposite,twin"}
     opened = open_study("segment", SegmentSettings.gather(QUICK | given), Progress())
     prepare_study(opened, 0, Progress())
-    stage, split = opened.experiment.arms["student"].stage, opened.splits.all[0]
-    teacher = {stage.teacher: opened.begin(stage.teacher, split, 1, {}).lesson.result}
-    lesson = opened.experiment.lesson(stage, opened.splits.training(stage, split), teacher)
-    shown = np.concatenate([lesson.draw(np.random.default_rng(seed))["shown"][:, 0] for seed in range(20)])
-    assert np.bincount(shown) / len(shown) == pytest.approx([1 - STAND_IN_CHANCE, 0, STAND_IN_CHANCE], abs=0.08)
+    stage, split = opened.arms[-1].stage, opened.splits.all[0]
+    teacher = {stage.teacher: opened.begin(stage.teacher, split, 1, {}).spec.result}
+    spec = opened.begin(stage, split, 1, teacher).spec
+    shown = np.concatenate([spec.draw(np.random.default_rng(seed))["shown"][:, 0] for seed in range(20)])
+    assert np.bincount(shown) / len(shown) == pytest.approx([0.65, 0, 0.35], abs=0.08)
 
 
 def test_every_fault_comes_at_once(heads, tmp_path):
@@ -329,13 +327,6 @@ def test_every_fault_comes_at_once(heads, tmp_path):
         trained(tmp_path, rows, teacher_inputs="t1,flair")
     for number, (problem, (_, cause)) in enumerate(zip(caught.value.problems, faults, strict=True), 2):
         assert f"row {number} " in problem and cause in problem
-
-
-def blob(radius):
-    """Made from a formula and kept here, so that the stored answers do not depend on the demo's phantoms."""
-    x, y, z = np.indices((48, 48, 8))
-    lesion = np.sqrt((x - 15) ** 2 + (y - 25) ** 2 + (2 * z - 7) ** 2) < radius
-    return ((np.hypot(x - 24, y - 24) < 19) * (400 + 350 * lesion) + 15 + 15 * np.sin(x * y + z)).astype("f4")
 
 
 @pytest.mark.parametrize(
@@ -368,7 +359,7 @@ def test_the_share_of_the_lead_is_given_only_if_the_teacher_leads(heads, tmp_pat
     given = {"table": write_rows(tmp_path / "cases.csv", heads), "teacher_inputs": "t1,flair", "out": tmp_path / "run"}
     opened = open_study("segment", SegmentSettings.gather(QUICK | given | {"folds": 4}), Progress())
     cases, ease = np.arange(24), np.linspace(-0.05, 0.05, 24)
-    others = dict.fromkeys([*opened.experiment.scorer.metric_names, "uncertainty", "weight"], np.ones(24))
+    others = dict.fromkeys([*opened.scorer().metric_names, "uncertainty", "weight"], np.ones(24))
     means = {"teacher": teacher, "baseline": 0.5, "student": 0.6}
     outcomes = {arm: Outcomes(cases, [others | {"dice": means[arm.name] + ease}], [cases % 4]) for arm in opened.arms}
     comparisons = compare_arms(opened, outcomes)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import row_of, saved
+from helpers import fixed_shape, input_plan, opened, row_of, saved, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -18,38 +18,49 @@ from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
 from locum import InputError
-from locum.cohort.alignment import read_aligned
-from locum.cohort.survey import look_at
 from locum.evidence.segmentation import compare_regions
 from locum.images.geometry import regrid
-from locum.images.intensity import from_hounsfield, is_ct, relative_to_tissue
-from locum.images.registration import rigid_correction
 from locum.images.scan import Scan
+from locum.inference.config import OperatingPoint, Postprocessing, SlidingWindow
+from locum.inference.postprocessing import ProbabilityMap, best_operating_point, strictest_safe_rules
+from locum.inference.sliding_window import quantise
 from locum.networks.convolution import Conv3d
-from locum.tasks.anomaly.phantoms import VOXEL_MM, knee
-from locum.tasks.segment.architecture import build_segmenter
-from locum.tasks.segment.description import Architecture, Decision
-from locum.tasks.segment.labels import UNKNOWN, Labels
-from locum.tasks.segment.layout import plan_layout
-from locum.tasks.segment.overlays import overlay
-from locum.tasks.segment.patches import can_mirror
-from locum.tasks.segment.phantoms import head
-from locum.tasks.segment.postprocessing import CUTS, RULES, Guess, best_decision, harmless_decision
-from locum.tasks.segment.presets import transferred_layers
-from locum.tasks.segment.settings import SegmentSettings
-from locum.tasks.segment.windows import as_parts, probabilities
-from locum.training.augmentation import fade_lesions, move_patches
+from locum.preprocessing.fingerprint import detect_modality
+from locum.preprocessing.labels import IGNORE, label_values, to_classes, to_values
+from locum.preprocessing.loading import Columns, load_case
+from locum.preprocessing.normalisation import normalise
+from locum.preprocessing.plan import Registration
+from locum.preprocessing.registration import rigid_correction
+from locum.preprocessing.resampling import Grid
+from locum.tasks.anomaly.demo import VOXEL_MM, knee
+from locum.tasks.segment.config import Patch, SegmentConfig, SegmentNetwork
+from locum.tasks.segment.demo import head
+from locum.tasks.segment.method import build_segmenter, transfer_loss, transferred_layers
+from locum.tasks.segment.predict import overlay, predict_probabilities
+from locum.training.augmentation import fade_lesions, random_patch_affine
+from locum.training.config import PatchAugmentation
 from locum.training.hardware import has_fast_bf16
-from locum.training.losses import dice_ce_loss, layer_distillation_loss
+from locum.training.losses import dice_ce_loss
 
+PLAN, RIGID = Postprocessing(), Registration(enabled=True)
 SPACING = (3.0, 1.0, 0.5)
 REGIONS = arrays(bool, (4, 5, 6)).filter(np.any)
 PHANTOM_GRID = np.diag([4.0, 4, 8, 1])
 
 
-def architecture(**changes):
-    usual = {"network": "light", "encoder": "resnet18", "width": 4, "channels": [1], "outputs": 2}
-    return Architecture(**usual | {"volumetric": False, "context": 0, "patch": (1, 32, 32)} | changes)
+def config(columns="a", dimensions="2d", size=(1, 32, 32), flip=False, **network):
+    return SegmentConfig(
+        **{"mask": "mask", "labels": [1], "drawn_plane": None, "optional": [], "postprocessing": PLAN},
+        preprocessing=fixed_shape(columns),
+        patch=Patch(dimensions=dimensions, size=size),
+        network=SegmentNetwork(**{"encoder": "resnet18", "width": 4} | network),
+        sliding_window=SlidingWindow(flip_tta=flip),
+    )
+
+
+def plan_for(tmp_path, rows, **settings):
+    table = write_rows(tmp_path / "cases.csv", [{"case": number} | row for number, row in enumerate(rows)])
+    return opened("segment", table=table, inputs="scan", folds=1, out=tmp_path / "run", **settings).plan
 
 
 def surface(region):
@@ -88,13 +99,13 @@ def test_overlap_metrics_by_hand_and_empty_masks_count():
 
 def test_losses_by_hand():
     logits = torch.tensor([[0.2, 0.6, 0.5], [0.8, 0.4, 0.5]]).log()[None].requires_grad_()
-    loss = dice_ce_loss(logits, torch.tensor([[1, 0, UNKNOWN]]), UNKNOWN)
+    loss = dice_ce_loss(logits, torch.tensor([[1, 0, IGNORE]]))
     assert loss.item() == pytest.approx(-(math.log(0.8) + math.log(0.6)) / 2 + 1 - (2 * 0.8 + 1) / (1.2 + 1 + 1))
     loss.backward()
     assert (logits.grad[..., 2] == 0).all()
     student = [torch.tensor([[[0.2], [0.8]]]).log(), torch.tensor([1.0, 3.0])]
     teacher = [torch.tensor([[[0.5], [0.5]]]).log(), torch.tensor([1.0, 1.0])]
-    assert layer_distillation_loss(student, teacher).item() == pytest.approx(-(math.log(0.2) + math.log(0.8)) / 2 + 2)
+    assert transfer_loss(student, teacher).item() == pytest.approx(-(math.log(0.2) + math.log(0.8)) / 2 + 2)
 
 
 def test_the_papers_variants_match_its_layers():
@@ -108,17 +119,15 @@ def test_the_papers_variants_match_its_layers():
         "m4": [*range(1, 11)],
         "m5": [*range(2, 11)],
     }
-    teacher = build_segmenter(architecture(network="fused", channels=[1, 1])).unet(
-        torch.randn(2, 2, 1, 32, 32), range(9)
-    )
-    student = build_segmenter(architecture(network="plain")).unet(torch.randn(2, 1, 1, 32, 32), range(9))
+    teacher = build_segmenter(config("ab", architecture="fused")).unet(torch.randn(2, 2, 1, 32, 32), range(9))
+    student = build_segmenter(config(architecture="plain")).unet(torch.randn(2, 1, 1, 32, 32), range(9))
     assert [each.shape for each in student] == [each.shape for each in teacher]
     assert [each.shape[-1] for each in student] == [32, 32, 16, 8, 4, 2, 4, 8, 16, 32]
 
 
 def test_an_inflated_encoder_starts_as_the_flat_one():
-    flat = build_segmenter(architecture()).unet.encoder.eval()
-    deep = build_segmenter(architecture(volumetric=True), flat.backbone.state_dict()).unet.encoder.eval()
+    flat = build_segmenter(config()).unet.encoder.eval()
+    deep = build_segmenter(config(dimensions="3d"), flat.backbone.state_dict()).unet.encoder.eval()
     scans = torch.randn(1, 1, 8, 32, 32)
     assert deep(scans)[-1][:, :, 1].detach().numpy() == pytest.approx(
         flat(scans[:, :, 4])[-1].detach().numpy(), abs=1e-4
@@ -142,7 +151,7 @@ def test_labels_move_with_their_scans():
     torch.manual_seed(0)
     labels = torch.zeros(16, 1, 40, 60, dtype=torch.uint8)
     labels[:, :, 10:24, 14:30] = 1
-    scans, moved = move_patches(labels[:, None].float(), labels, (32, 48), UNKNOWN, mirror=True)
+    scans, moved = random_patch_affine(labels[:, None].float(), labels, (32, 48), PatchAugmentation(), IGNORE)
     assert ((scans[:, 0] > 0.5) == (moved == 1)).float().mean() > 0.995
     assert 0.6 < (moved == 1).sum((1, 2, 3)).min() / (14 * 16) < 1
     assert len({bool(each[..., :24].eq(1).sum() > each[..., 24:].eq(1).sum()) for each in moved}) == 2
@@ -150,67 +159,86 @@ def test_labels_move_with_their_scans():
 
 @given(st.tuples(st.integers(1, 9), st.integers(5, 150), st.integers(5, 90)), st.booleans())
 def test_windows_put_every_voxel_back_in_its_place(shape, volumetric):
-    plan = architecture(volumetric=volumetric, context=0 if volumetric else 1, patch=(4 if volumetric else 1, 32, 32))
+    plan = config("a", "3d" if volumetric else "slices", (4 if volumetric else 1, 32, 32), flip=volumetric)
     scans = np.random.default_rng(0).random((1, *shape), np.float32)
 
     def network(windows):
         assert max(windows.shape[2:]) <= 96
         middle = windows if volumetric else windows[:, :, 1:2]
-        return [np.concatenate([1 - middle, middle], axis=1), volumetric]
+        return [np.concatenate([1 - middle, middle], axis=1)]
 
-    assert np.abs(probabilities([network, network], scans, plan)[0] / 255 - scans[0]).max() < 0.002
+    assert np.abs(predict_probabilities([network, network], scans, plan)[0] / 255 - scans[0]).max() < 0.002
 
 
 def test_post_processing_is_chosen_by_what_the_masks_are_like():
     chance = np.zeros((1, 20, 20), np.float32)
     chance[0, :8, :8], chance[0, 12:16, 12:17], chance[0, 19, :3] = 0.99, 0.99, 0.6
-    guess, both = Guess.of(as_parts(chance[None])), (chance > 0.9).astype(np.uint8)
+    found, both = ProbabilityMap.of(quantise(chance[None]), PLAN), (chance > 0.9).astype(np.uint8)
     one = both * (np.arange(20) < 10).astype(np.uint8)
     for reference, rule in ((one, "largest"), (both, "large")):
-        decision = best_decision([guess.trials(reference, 1)])
-        assert decision == Decision(threshold=50, rules=[rule])
-        assert (guess.mask(decision) == reference).all()
-    assert [harmless_decision([mask], 1).rules for mask in (one, both)] == [["largest"], ["large"]]
+        point = best_operating_point([found.threshold_sweep(reference, 1)], PLAN)
+        assert point == OperatingPoint(threshold=50, rules=[rule])
+        assert (found.mask(point) == reference).all()
+    assert [strictest_safe_rules([mask], 1, PLAN, 0.97) for mask in (one, both)] == [("largest",), ("large",)]
 
 
 def test_the_one_rule_that_can_empty_a_mask_is_chosen_only_for_a_clear_gain():
     def chosen(confident):
         dices = {"all": 0.6, "large": 0.7, "largest": 0.7, "confident": confident}
-        return best_decision([np.tile([[dices[rule]] for rule in RULES], (len(CUTS), 1, 1))]).rules
+        return best_operating_point(
+            [np.tile([[dices[rule]] for rule in PLAN.rules], (len(PLAN.candidates), 1, 1))], PLAN
+        ).rules
 
-    assert (chosen(0.701), chosen(0.72)) == (["large"], ["confident"])
+    assert (chosen(0.701), chosen(0.72)) == (("large",), ("confident",))
 
 
-def test_an_organ_that_keeps_to_one_side_is_not_mirrored():
-    left = np.pad(np.ones((1, 4, 4), np.uint8), ((0, 0), (0, 0), (2, 14)))
-    assert can_mirror([left, left[..., ::-1]] * 5, 2)
-    assert not can_mirror([left + 2 * left[..., ::-1]] * 10, 3)
+@pytest.mark.parametrize(("flip", "expected"), [(True, 0.6), (False, 0.8)])
+def test_a_prediction_is_averaged_with_that_for_the_flipped_scan(flip, expected):
+    scans = np.zeros((1, 6, 32, 32), np.float32)
+    scans[0, 2, 4:8, 4:8] = 1
+
+    def sees_better_on_the_left(windows):
+        found = windows * np.where(np.arange(32) < 16, 0.8, 0.4)
+        return [np.concatenate([1 - found, found], axis=1)]
+
+    found = predict_probabilities([sees_better_on_the_left], scans, config(flip=flip))
+    assert found[0] / 255 == pytest.approx(expected * scans[0], abs=0.003)
+
+
+def test_an_organ_that_keeps_to_one_side_is_not_flipped(tmp_path):
+    left = np.pad(np.ones((4, 4, 2), np.uint8), ((2, 14), (8, 8), (1, 1)))
+    scan = saved(tmp_path / "scan.nii", np.random.default_rng(0).random(left.shape))
+    for masks, flip in (([left, left[::-1]] * 5, True), ([left + 2 * left[::-1]] * 10, False)):
+        rows = [{"scan": scan, "mask": saved(tmp_path / f"{at}.nii", mask)} for at, mask in enumerate(masks)]
+        plan = plan_for(tmp_path, rows)
+        assert (plan.augmentation.flip, plan.sliding_window.flip_tta) == (flip, flip)
 
 
 def test_mask_values_are_kept_and_255_is_1():
-    assert [Labels.of(masks, None).values for masks in ([{1}, {255}, set()], [{255}], [{1, 255}], [{4}, {2}])] == [
-        [1],
-        [255],
-        [1, 255],
-        [2, 4],
-    ]
-    labels, mask = Labels(values=[2, 4]), Scan("photograph", np.array([[0, 4, 2]]))
-    assert labels.written(labels.classes(mask, np.eye(4), mask.shape)).tolist() == [[[0, 4, 2]]]
+    found = [label_values(masks) for masks in ([{1}, {255}, set()], [{255}], [{1, 255}], [{4}, {2}])]
+    assert found == [(1,), (255,), (1, 255), (2, 4)]
+    mask = Scan("photograph", np.array([[0, 4, 2]]))
+    assert to_values(to_classes(mask, Grid.of(mask), (2, 4), None), (2, 4)).tolist() == [[[0, 4, 2]]]
     with pytest.raises(InputError, match=r"labels \[4\]"):
-        Labels(values=[2]).classes(mask, np.eye(4), mask.shape)
+        to_classes(mask, Grid.of(mask), (2,), None)
 
 
 def test_ct_keeps_its_units_and_mri_loses_them():
     mri = head(np.random.default_rng(0))["t1"].astype(np.float32)
     ct = np.where(mri > 100, mri / 10, -1000)
-    assert [is_ct(Scan("volume", each)) for each in (ct, mri, mri - 200, (mri - mri.mean()) / mri.std())] == [
+    assert [
+        detect_modality(Scan("volume", each))[0] == "ct"
+        for each in (ct, mri, mri - 200, (mri - mri.mean()) / mri.std())
+    ] == [
         True,
         False,
         False,
         False,
     ]
-    assert relative_to_tissue(7 * mri + 30) == pytest.approx(relative_to_tissue(mri), abs=1e-4)
-    assert from_hounsfield(np.array([-3000.0, -1000, 40])) == pytest.approx([-2, -2, 0], abs=0.01)
+    assert normalise(7 * mri + 30, input_plan("median_tissue")) == pytest.approx(
+        normalise(mri, input_plan("median_tissue")), abs=1e-4
+    )
+    assert normalise(np.array([-3000.0, -1000, 40]), input_plan("ct")) == pytest.approx([-2, -2, 0], abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -226,15 +254,11 @@ def test_dimensions_follow_the_anisotropy_and_the_device(tmp_path, voxel, units,
     image = nibabel.Nifti1Image(np.random.default_rng(0).random((64, 64, 20)), np.diag([*voxel, 1]))
     image.header.set_xyzt_units(units)
     nibabel.save(image, tmp_path / "a.nii")
-    settings = SegmentSettings.gather({"table": "a", "out": "b", "inputs": "t1"})
-    layout = plan_layout(
-        [look_at(row_of(t1=tmp_path / "a.nii"), ["t1"], None)], ["t1"], settings, None, None, has_gpu=has_gpu
-    )
-    assert (layout.dimensions, layout.patch) == (
-        dimensions,
-        (20 if dimensions == "3d" else 1, *[48 if has_gpu else 32] * 2),
-    )
-    assert layout.preparation.spacing == (None if units == "unknown" else (voxel[2], 1))
+    nibabel.save(nibabel.Nifti1Image(np.ones(image.shape, np.uint8), image.affine), tmp_path / "mask.nii")
+    plan = plan_for(tmp_path, [{"scan": "a.nii", "mask": "mask.nii"}], plan_for="gpu" if has_gpu else "cpu")
+    size = (20 if dimensions == "3d" else 1, *[48 if has_gpu else 32] * 2)
+    assert (plan.patch.dimensions, plan.patch.size) == (dimensions, size)
+    assert plan.preprocessing.grid.spacing == (None if units == "unknown" else (voxel[2], 1))
 
 
 def test_registration_recovers_a_known_movement():
@@ -242,7 +266,9 @@ def test_registration_recovers_a_known_movement():
     grid = np.diag([8 / 3, 8 / 3, 8 / 3, 1])
     grid[:3, 3] = -95, -95, -30
     movement = from_matvec(Rotation.from_euler("z", 6, degrees=True).as_matrix(), (7, -5, 2))
-    correction = rigid_correction(Scan("volume", scans["flair"], movement @ grid), Scan("volume", scans["t1"], grid))
+    correction = rigid_correction(
+        Scan("volume", scans["flair"], movement @ grid), Scan("volume", scans["t1"], grid), RIGID
+    )
     points = np.array([(60, 0, 0), (0, 60, 0), (-40, -40, 20)])
     assert np.linalg.norm(apply_affine(correction @ movement, points) - points, axis=1).max() < 1.5
 
@@ -251,7 +277,7 @@ def test_a_mask_moves_with_the_sequence_that_it_was_drawn_on(tmp_path):
     scans, shifted = head(np.random.default_rng(0)), from_matvec(np.eye(3), (9, -6, 0)) @ PHANTOM_GRID
     grids = {"t1": PHANTOM_GRID, "flair": shifted, "mask": shifted}
     row = row_of(**{name: saved(tmp_path / f"{name}.nii", scans[name], grid) for name, grid in grids.items()})
-    aligned = read_aligned(row, ["t1", "flair"], "mask", register=True)
+    aligned = load_case(row, Columns(("t1", "flair"), "mask", voxelwise=True), RIGID)
     assert apply_affine(aligned.mask.affine, (24, 24, 4)) == pytest.approx((96, 96, 32), abs=2)
 
 
@@ -261,9 +287,7 @@ def test_a_surround_that_holds_the_lesions_is_kept(tmp_path, drawn, blanks):
     picture[30:80, 30:80], picture[2:6, 2:6], mask[drawn] = np.random.default_rng(0).integers(50, 200, (50, 50)), 255, 1
     for name, pixels in (("cells", picture), ("mask", mask)):
         Image.fromarray(pixels).save(tmp_path / f"{name}.png")
-    found = look_at(row_of(cells=tmp_path / "cells.png", mask=tmp_path / "mask.png"), ["cells"], "mask")
-    settings = SegmentSettings.gather({"table": "a", "out": "b", "inputs": "cells"})
-    assert plan_layout([found], ["cells"], settings, None, None, has_gpu=False).preparation.sector == blanks
+    assert plan_for(tmp_path, [{"scan": "cells.png", "mask": "mask.png"}]).preprocessing.sector.enabled == blanks
 
 
 @given(st.permutations(range(3)), st.lists(st.sampled_from([-1, 1, 0.7, -1.6]), min_size=3, max_size=3))
@@ -277,25 +301,25 @@ def test_blank_slices_do_not_pull_the_registration():
     scans, grid = knee(np.random.default_rng(0), 0), np.diag([*VOXEL_MM, 1])
     partial = Scan("volume", scans["dess"] * (np.arange(8) < 6)[:, None, None], grid)
     centre = (21, 70, 70)
-    moved = apply_affine(rigid_correction(partial, Scan("volume", scans["tse"], grid)), centre)
+    moved = apply_affine(rigid_correction(partial, Scan("volume", scans["tse"], grid), RIGID), centre)
     assert moved == pytest.approx(centre, abs=1.5)
 
 
 def test_a_relative_cut_finds_a_faint_lesion_whole_and_nothing_in_an_empty_scan():
     lesion = np.zeros((9, 48, 48), np.uint8)
     lesion[2:7, 10:34, 10:34] = 1
-    faint, sure, empty = (Guess.of(as_parts(peak * lesion[None])) for peak in (0.3, 0.95, 0.04))
-    decision = Decision(threshold=40, relative=True, rules=["all"])
-    assert (faint.mask(decision) == sure.mask(decision)).all()
-    assert (faint.mask(decision) != lesion).sum() < 0.05 * lesion.sum()
-    assert not empty.mask(decision).any()
+    faint, sure, empty = (ProbabilityMap.of(quantise(peak * lesion[None]), PLAN) for peak in (0.3, 0.95, 0.04))
+    point = OperatingPoint(threshold=40, relative=True, rules=["all"])
+    assert (faint.mask(point) == sure.mask(point)).all()
+    assert (faint.mask(point) != lesion).sum() < 0.05 * lesion.sum()
+    assert not empty.mask(point).any()
 
 
 def test_fading_moves_a_lesion_towards_the_tissue_and_leaves_the_rest():
     torch.manual_seed(0)
     lesions = torch.zeros(400, 1, 32, 32, dtype=torch.bool)
     lesions[..., 8:24, 8:24] = True
-    faded = fade_lesions(-1.0 * lesions[:, None], lesions, [False])[:, 0, 0]
+    faded = fade_lesions(-1.0 * lesions[:, None], lesions.long(), PatchAugmentation(), [False], 0.5, 0.7)[:, 0, 0]
     assert not faded[:, :6].any()
     assert faded[:, 16, 16].min() == -1 and -0.45 < faded[:, 16, 16].max() <= -0.3
     assert (faded[:, 16, 16] == -1).float().mean() == pytest.approx(0.5, abs=0.08)
@@ -303,17 +327,7 @@ def test_fading_moves_a_lesion_towards_the_tissue_and_leaves_the_rest():
 
 def test_three_sequences_start_as_the_three_colours_and_an_enlarged_network_keeps_the_grid():
     weights = timm.create_model("resnet18").state_dict()
-    plan = Architecture(
-        network="light",
-        encoder="resnet18",
-        width=None,
-        channels=[1, 1, 1],
-        outputs=2,
-        volumetric=False,
-        context=1,
-        patch=(1, 32, 48),
-        enlargement=1.5,
-    )
+    plan = config("abc", "slices", (1, 32, 48), width=None, upscale=1.5)
     segmenter, seen = build_segmenter(plan, weights), []
     first = segmenter.unet.encoder.backbone.conv1
     first.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].shape[2:]))

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from sklearn import metrics
 
 import locum
-from locum.study import planner, study
-from locum.tasks.classify import lessons
+from locum.study import budget, study
+from locum.tasks.classify import method
 
 
 def plan_of(run):
@@ -80,14 +80,16 @@ def test_a_seeded_arm_repeats_exactly_whatever_else_is_trained(taught, tmp_path)
 def test_baseline_student_and_control_differ_only_in_their_loss(taught, tmp_path, monkeypatch):
     seen, real = [], study.Trainer
 
-    def spy(lesson, steps, seed, fabric):
-        start, batches = lesson.result.head.weight.detach().clone(), []
-        monkeypatch.setattr(lessons, "jitter", lambda scans, **how: batches.append(jitter(scans, **how)) or batches[-1])
-        list(training := real(lesson, steps, seed, fabric))
-        seen.append((start, torch.cat(batches), lesson.result.head.weight.detach().clone()))
+    def spy(spec, steps, seed, fabric):
+        start, batches = spec.result.head.weight.detach().clone(), []
+        monkeypatch.setattr(
+            method, "random_erase", lambda *given, **how: batches.append(erase(*given, **how)) or batches[-1]
+        )
+        list(training := real(spec, steps, seed, fabric))
+        seen.append((start, torch.cat(batches), spec.result.head.weight.detach().clone()))
         return training
 
-    jitter = lessons.jitter
+    erase = method.random_erase
     monkeypatch.setattr(study, "Trainer", spy)
     locum.train("classify", **taught | {"folds": 1}, out=tmp_path / "run")
     _, _, baseline, student, control = seen
@@ -100,19 +102,19 @@ def test_each_case_meets_a_teachers_case_of_the_class_that_means_the_same(taught
     rows = [
         row | {"label": opposite[row["label"]], "truly": row["label"]} for row in movable_rows(phantoms / "echo.csv")
     ]
-    met, real = defaultdict(set), lessons.same_label_targets
+    met, real = defaultdict(set), method.unpaired_targets
 
-    def spy(opinions):
-        partner = real({case: case for case in opinions})
+    def spy(outputs):
+        partner = real({case: case for case in outputs})
 
         def targets(case, random):
             chosen = partner(case, random)
             met[case.row["label"]].add(chosen.row)
-            return opinions[chosen]
+            return outputs[chosen]
 
         return targets
 
-    monkeypatch.setattr(lessons, "same_label_targets", spy)
+    monkeypatch.setattr(method, "unpaired_targets", spy)
     given = {"teacher_cases": write_rows(tmp_path / "echo.csv", rows), "teacher_positive": "preserved", "folds": 1}
     locum.train("classify", **taught | given, out=tmp_path / "run")
     assert {label: {row["truly"] for row in rows} for label, rows in met.items()} == {name: {name} for name in opposite}
@@ -199,15 +201,15 @@ def test_mixed_columns_a_class_map_and_empty_cells(phantoms, taught, tmp_path):
 
 
 def test_a_budget_is_spent_in_the_presets_proportions_or_refused(taught, tmp_path, monkeypatch):
-    plans, make_plan = [], planner.make_plan
+    plans, make_budget = [], budget.make_budget
 
     def stop_after_planning(study, started, progress):
-        plans.append({stage.name: steps for stage, steps in make_plan(study, 0, progress).steps.items()})
+        plans.append({stage.name: steps for stage, steps in make_budget(study, 0, progress).steps.items()})
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(planner, "monotonic", lambda: 4.0)
-    monkeypatch.setattr(planner, "_measure", lambda study, progress: ({each.kind: 0.1 for each in study.stages}, 6.0))
-    monkeypatch.setattr("locum.study.plans.make_plan", stop_after_planning)
+    monkeypatch.setattr(budget, "monotonic", lambda: 4.0)
+    monkeypatch.setattr(budget, "_measure", lambda study, progress: ({each.name: 0.1 for each in study.stages}, 6.0))
+    monkeypatch.setattr("locum.study.plan_file.make_budget", stop_after_planning)
     with pytest.raises(KeyboardInterrupt):
         locum.train("classify", **taught | {"steps": None, "minutes": 10}, out=tmp_path / "run")
     [steps] = plans

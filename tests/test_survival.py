@@ -15,8 +15,7 @@ import locum
 from locum.interruption import Stopped
 from locum.model.saved import Model
 from locum.progress import Progress
-from locum.tasks.classify.experiment import ClassifyExperiment
-from locum.tasks.classify.preparation import Preparation
+from locum.study.study import Study
 from locum.training.loop import Trainer
 
 
@@ -64,7 +63,7 @@ def stopped(train, tmp_path):
     """A run whose first fold is finished, and whose second has taken two steps."""
     with pytest.raises(Stopped):
         train(heard := Heard(after=8))
-    assert "Saved stage supervised, fold 1 at step 2 of 6." in heard.said
+    assert "Saved stage training on labels, fold 1 at step 2 of 6." in heard.said
     return tmp_path / "run"
 
 
@@ -81,7 +80,7 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(task, tmp_path):
 
 def test_sigterm_saves_and_the_same_call_resumes_from_that_step(stopped, train, unbroken):
     _, said = train(device="cpu")
-    assert "Resuming stage supervised, fold 1 from step 2 of 6." in said
+    assert "Resuming stage training on labels, fold 1 from step 2 of 6." in said
     assert results_of(stopped) == results_of(unbroken)
 
 
@@ -122,10 +121,9 @@ def test_a_changed_mask_is_noticed_and_not_served_from_the_cache(tmp_path):
 def test_more_arms_reuse_finished_stages_and_lose_no_model(train, tmp_path, monkeypatch):
     first, _ = train(arms="pretrained")
     (first.model / "notes.txt").write_text("mine")
-    kinds, lesson = [], ClassifyExperiment.lesson
-    monkeypatch.setattr(ClassifyExperiment, "lesson", lambda *given: kinds.append(given[1].name) or lesson(*given))
-    monkeypatch.setattr(Preparation, "prepare", None)
-    monkeypatch.setattr(ClassifyExperiment, "gallery", lambda *given, is_saved: {})
+    kinds, begin = [], Study.begin
+    monkeypatch.setattr(Study, "begin", lambda *given: kinds.append(given[1].name) or begin(*given))
+    monkeypatch.setattr("locum.cohort.cache._write", None)
     for _ in range(2):
         run, _ = train(arms="baseline")
     assert (kinds, list(run.metrics["arms"])) == (["supervised"] * 2, ["baseline", "pretrained"])
@@ -158,14 +156,14 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(train, unbr
 
 def test_free_space_is_checked_first(train, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: namedtuple("Usage", "free")(10))
-    with pytest.raises(locum.InputError, match=r"The prepared scans need about .* another --cache"):
+    with pytest.raises(locum.InputError, match=r"The preprocessed scans need about .* another --cache"):
         train()
 
 
 def test_running_out_of_memory_or_into_nan_names_the_remedy(stopped, train, unbroken, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_take", lambda *given: torch.empty(2**60, dtype=torch.uint8))
-        with pytest.raises(locum.InputError, match="Stage 'supervised', fold 1: Memory ran out"):
+        patch.setattr(Trainer, "_step", lambda *given: torch.empty(2**60, dtype=torch.uint8))
+        with pytest.raises(locum.InputError, match="Stage 'training on labels', fold 1: Memory ran out"):
             train()
     with monkeypatch.context() as patch:
         patch.setattr("torch.nn.functional.cross_entropy", lambda logits, labels: logits.sum() * torch.nan)
@@ -201,8 +199,8 @@ def test_a_prediction_resumes_and_redoes_what_changed(unbroken, study, tmp_path,
         model.predict(write_rows(tmp_path / "cases.csv", rows), tmp_path / "out", progress=Heard(after=5, then=kill))
     with pytest.raises(locum.InputError, match="with other options"):
         model.predict(tmp_path / "cases.csv", tmp_path / "out", saliency=True)
-    journal = tmp_path / "out" / ".unfinished"
-    journal.write_bytes(journal.read_bytes()[:-20])
+    log = tmp_path / "out" / ".unfinished"
+    log.write_bytes(log.read_bytes()[:-20])
     write_rows(tmp_path / "cases.csv", [rows[0] | {"mri": rows[7]["mri"]}, *rows[1:]])
     expected, done, real = model.predict(tmp_path / "cases.csv"), [], Model._predict_row
     monkeypatch.setattr(Model, "_predict_row", lambda *given: done.append(given[1].case[-1]) or real(*given))

@@ -11,11 +11,11 @@ from locum.evidence.classification import auc
 from locum.evidence.estimates import Outcomes, compare
 from locum.evidence.verdict import judge
 from locum.progress import Progress
+from locum.study.budget import make_budget
 from locum.study.comparisons import choose_model
 from locum.study.crossvalidation import collect, cross_fit, train_arms
-from locum.study.planner import make_plan
 from locum.study.run import open_study, prepare_study
-from locum.tasks.classify.settings import ClassifySettings
+from locum.tasks.classify.config import ClassifySettings
 
 TRUTH = np.arange(88) < 19
 FOLD = np.arange(88) % 5
@@ -69,10 +69,10 @@ def test_arms_that_differ_only_in_seed_are_told_apart_at_most_one_time_in_twenty
             study, settings=study.settings.model_copy(update={"seed": seed, "out": tmp_path / str(seed)})
         )
         reseeded.work.mkdir(parents=True)
-        train_arms(reseeded, make_plan(reseeded, 0, Progress()), Progress())
+        train_arms(reseeded, make_budget(reseeded, 0, Progress()), Progress())
         trained, _ = collect(reseeded)
         arms.append(cross_fit(reseeded, study.arms[0], trained))
-    differences = [compare(*pair, study.experiment.scorer.metrics, 5)["auc"] for pair in combinations(arms, 2)]
+    differences = [compare(*pair, study.scorer().metrics, 5)["auc"] for pair in combinations(arms, 2)]
     assert np.std([each["value"] for each in differences]) > 0.01
     # The baseline doubles as the control, which makes "helped" as easy to reach as it can be.
     assert np.mean([judge("AUC", each, each).outcome != "no difference shown" for each in differences]) <= 0.05

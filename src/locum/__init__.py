@@ -20,19 +20,8 @@ if TYPE_CHECKING:
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __version__ = "0.2.0"
-__all__ = [
-    "InputError",
-    "InputWarning",
-    "Lines",
-    "add_task",
-    "evaluate",
-    "export",
-    "load_model",
-    "load_transform",
-    "read",
-    "register",
-    "train",
-]
+__all__ = ["InputError", "InputWarning", "Lines", "add_task", "evaluate", "export", "load_model", "load_transform"]
+__all__ += ["read", "register", "train"]
 
 # Imported on first use, so that `locum --help` does not wait for PyTorch.
 _HOMES = {

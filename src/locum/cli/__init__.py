@@ -1,1 +1,1 @@
-"""Arguments in, progress and messages out."""
+"""The command line: it parses arguments, and shows progress and messages."""

@@ -11,33 +11,33 @@ import typer
 
 from locum import __version__
 from locum.cli.console import print_run, print_sections, show_progress
+from locum.cli.help import App
 from locum.errors import InputError
 from locum.report.summary import summary
 
-MOST_PROBLEMS_SHOWN = 100
+MAX_PROBLEMS_SHOWN = 100
 
-app = typer.Typer(
+app = App(
     help=f"Locum {__version__} trains a model that needs only the scans a clinic has, and tests whether its teacher"
-    " helped. For research only. Start with: locum demo",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+    " helped. For research only. Start with: locum demo"
 )
-train = typer.Typer(help="Train a model, and test whether its teacher helped.", no_args_is_help=True)
+train = App(help="Train a model, and test whether its teacher helped.")
 app.add_typer(train, name="train")
 
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder, such as RUN/model.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the results.")]
-Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
-Precision = Annotated[str, typer.Option(metavar="bf16|fp32", help="auto is bf16 for segment, where that is fast.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="The device: auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[str, typer.Option(metavar="bf16|fp32", help="With auto, segment uses bf16 if it is fast.")]
 
 
 @app.command()
 def demo(
     task: Annotated[str, typer.Argument(help="The task to show: segment, classify, anomaly or match.")] = "segment",
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. Default: locum-demo.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder for the demo. Default: locum-demo.")
+    ] = None,
 ) -> None:
-    """Run a whole study on synthetic phantoms, with no network."""
+    """Run a whole study on synthetic phantoms, offline."""
     with show_progress() as progress:
         from locum.study.demo import run_demo
 
@@ -50,10 +50,10 @@ def scan(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A DICOM export, in any layout.")],
     out: Annotated[Path, typer.Option(metavar="TABLE", help="A new CSV file.")] = Path("cases.csv"),
     description: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="Keep series whose description has this; * is anything.")
+        list[str] | None, typer.Option(metavar="TEXT", help="Keep series whose description has this. * is a wildcard.")
     ] = None,
     sequence: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN=TEXT", help="As --description, and put them in one column.")
+        list[str] | None, typer.Option(metavar="COLUMN=TEXT", help="Put series whose description has TEXT in COLUMN.")
     ] = None,
     body_part: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Keep this body part.")] = None,
     min_age: Annotated[float | None, typer.Option(metavar="YEARS", help="Keep patients from this age.")] = None,
@@ -66,9 +66,8 @@ def scan(
     with show_progress() as progress:
         from locum.cohort.drafting import Filter, draft_table
 
-        draft = draft_table(
-            folder, out, Filter(description or [], body_part or [], min_age, max_age, sequences), progress
-        )
+        wanted = Filter(description or [], body_part or [], min_age, max_age, sequences)
+        draft = draft_table(folder, out, wanted, progress)
     print_sections(
         {
             "Columns": [f"{name}: {count} of {len(draft.rows)} studies" for name, count in draft.columns.most_common()],
@@ -83,7 +82,9 @@ def scan(
 @app.command()
 def check(
     table: Annotated[Path, typer.Argument(metavar="TABLE", help="The cases.")],
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="Count its classes, and seek shortcuts.")] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Count these labels, and look for confounds.")
+    ] = None,
     mask: Annotated[str, typer.Option(metavar="COLUMNS", help="Columns of masks, if not named mask or roi.")] = "",
 ) -> None:
     """Read every scan in a table, and report what is there and every problem."""
@@ -104,9 +105,10 @@ def predict(
     out: Out,
     table: Annotated[Path | None, typer.Argument(metavar="TABLE", help="The cases. It needs no labels.")] = None,
     image: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN=FILE", help="One case, in place of a table. Once a column.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN=FILE", help="Predict one case, with no table. Repeat for each column."),
     ] = None,
-    saliency: Annotated[bool, typer.Option("--saliency", help="Also write a map of where the model looked.")] = False,
+    saliency: Annotated[bool, typer.Option("--saliency", help="Also write an occlusion saliency map.")] = False,
     synthetic: Annotated[bool, typer.Option("--synthetic", help="Also write the synthetic healthy image.")] = False,
     device: Device = "auto",
     precision: Precision = "auto",
@@ -128,9 +130,11 @@ def predict(
 def register(
     out: Out,
     fixed: Annotated[Path | None, typer.Argument(metavar="FIXED", help="The photograph that stays as it is.")] = None,
-    moving: Annotated[Path | None, typer.Argument(metavar="MOVING", help="The one to warp onto it.")] = None,
-    points: Annotated[Path | None, typer.Option(metavar="FILE", help="Points to map: moving_x and moving_y.")] = None,
-    pairs: Annotated[Path | None, typer.Option(metavar="TABLE", help="Many pairs: case, fixed and moving.")] = None,
+    moving: Annotated[Path | None, typer.Argument(metavar="MOVING", help="The photograph to warp onto it.")] = None,
+    points: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A table of moving_x and moving_y to map.")
+    ] = None,
+    pairs: Annotated[Path | None, typer.Option(metavar="TABLE", help="A table of case, fixed and moving.")] = None,
     model: Annotated[Path | None, typer.Option(metavar="FOLDER", help="A match model of your own.")] = None,
     device: Device = "auto",
 ) -> None:
@@ -162,28 +166,19 @@ def evaluate(
     out: Out,
     label: Annotated[
         str | None,
-        typer.Option("--label", "--mask", metavar="COLUMN", help="The answers, if not named as in training."),
+        typer.Option("--label", "--mask", metavar="COLUMN", help="The labels or masks, if not named as in training."),
     ] = None,
     subgroups: Annotated[str, typer.Option(metavar="COLUMNS", help="Break the results down by these columns.")] = "",
     allow_seen: Annotated[bool, typer.Option("--allow-seen", help="Score scans that it was trained on, too.")] = False,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
-    """Score a saved model on an outside table."""
+    """Score a saved model on an external table."""
     with show_progress() as progress:
         from locum.study import evaluation
 
-        findings = evaluation.evaluate(
-            model,
-            table,
-            out,
-            label=label,
-            subgroups=subgroups,
-            allow_seen=allow_seen,
-            device=device,
-            precision=precision,
-            progress=progress,
-        )
+        options: dict[str, Any] = {"label": label, "subgroups": subgroups, "device": device, "precision": precision}
+        findings = evaluation.evaluate(model, table, out, allow_seen=allow_seen, progress=progress, **options)
     print(f"\n{summary(findings)}\n\nReport: {out / 'report.html'}")
 
 
@@ -206,6 +201,20 @@ def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder o
     print(f"Report: {write_report(run)}")
 
 
+@app.command()
+def prune(
+    cache: Annotated[Path, typer.Argument(metavar="CACHE", help="The cache of preprocessed scans.")] = Path(
+        "locum-cache"
+    ),
+    days: Annotated[float, typer.Option(metavar="N", min=0, help="Keep what was used in the last N days.")] = 30,
+) -> None:
+    """Delete the preprocessed scans that no study has used lately. They are made again when needed."""
+    from locum.cohort import cache as entries
+
+    deleted, size, kept = entries.prune(cache, days)
+    print(f"Deleted {deleted} entries ({size / 1e6:,.1f} MB), and kept {kept} used in the last {days:g} days.")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A name that the console can't show must not end the command.
@@ -220,7 +229,7 @@ def main() -> None:
     except InputError as error:
         count = len(error.problems)
         lines = [f"{count} problems:"] if count > 1 else []
-        most = count if sys.argv[1] == "check" else MOST_PROBLEMS_SHOWN
+        most = count if sys.argv[1] == "check" else MAX_PROBLEMS_SHOWN
         lines += [f"{'  - ' if count > 1 else 'Error: '}{problem}" for problem in error.problems[:most]]
         lines += [f"  and {count - most} more, which 'locum check' lists."] if count > most else []
         print(*lines, sep="\n", file=sys.stderr)

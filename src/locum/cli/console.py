@@ -1,4 +1,4 @@
-"""What the user sees: results, and progress as a bar if there is a terminal."""
+"""Prints results, and shows progress as a bar in a terminal or as plain lines elsewhere."""
 
 import shlex
 import sys
@@ -35,13 +35,13 @@ class Bar(Lines):
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
-    """Ctrl-C or SIGTERM meanwhile ends the command with a line and the signal's exit status."""
+    """Show progress. If Ctrl-C or SIGTERM arrives, end the command with a line and the signal's exit status."""
     try:
         with stop_on_signal(), _progress() as progress:
             yield progress
     except Stopped as stopped:
         can_resume = sys.argv[1] in ("train", "predict", "register")
-        print("Stopped." + " The same command goes on from here." * can_resume, file=sys.stderr)
+        print("Stopped." + " Run the same command to resume." * can_resume, file=sys.stderr)
         sys.exit(stopped.exit_status)
 
 

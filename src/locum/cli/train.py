@@ -1,4 +1,4 @@
-"""`locum train TASK`: a command for each task, with an option for each of its settings."""
+"""Builds `locum train TASK` for each task, with an option for each of its settings."""
 
 import shlex
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from locum.tasks.settings import flag
 
 
 def add_commands(group: typer.Typer, asked: str) -> None:
-    """Only the one that was `asked` for, if that is a task, so that no other package's has to load."""
+    """Add the command of the task that was `asked` for, or of every task if that is none of them."""
     tasks = task_modules()
     for task in [asked] if asked in tasks else tasks:
         group.command(task, help=find_task(task).summary)(_command(task))
@@ -32,13 +32,17 @@ def _command(task: str) -> Callable[..., None]:
             from locum.study.run import run_study
 
             run = run_study(task, settings, progress, started)
-        if run.metrics and task == "pretrain":
+        if settings.dry_run:
+            again = ["locum", "train", task, "--config", str(run.folder / "study.toml"), "--out", str(run.folder)]
+            print(f"{run.plan}\n\nPlan: {run.folder / 'study.toml'}\nNext: {shlex.join(again)}")
+        elif run.metrics and task == "pretrain":
             print(f"Report: {run.report}\nNext:   give a study --init {shlex.quote(str(run.model))}")
         elif run.metrics:
             print_run(run, Path("new-cases.csv"), Path("predictions"))
 
-    config = typer.Option(None, metavar="FILE", help="Settings from a TOML file.", rich_help_panel="Study")
-    parameters = [_parameter(field.alias or name, field) for name, field in settings_class.model_fields.items()]
+    config = typer.Option(None, metavar="FILE", help="A TOML file of settings and a plan.", rich_help_panel="Study")
+    options = {field.alias or name: field for name, field in settings_class.model_fields.items() if field.description}
+    parameters = [_parameter(name, field) for name, field in options.items()]
     parameters.append(Parameter("config", Parameter.KEYWORD_ONLY, default=config, annotation=Path | None))
     command.__dict__["__signature__"] = Signature(parameters)
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -46,7 +50,7 @@ def _command(task: str) -> Callable[..., None]:
 
 
 def _parameter(name: str, field: FieldInfo) -> Parameter:
-    """Options arrive as text, or None, and the settings class checks them: a file's values get the same checks."""
+    """Declare an option that arrives as text or None, so that the settings class checks it as it checks a file's."""
     is_switch = field.annotation in (bool, bool | None)
     if name == "table":
         declared = typer.Argument(None, metavar="TABLE", help=field.description, show_default=False)
@@ -56,9 +60,10 @@ def _parameter(name: str, field: FieldInfo) -> Parameter:
         declared = typer.Option(
             None,
             f"{flag(name)}/{flag(f'no_{name}')}" if field.annotation == bool | None else flag(name),
-            metavar=field.title or " ",
+            metavar=field.title,
             help=f"{field.description}{default}",
             show_default=False,
             rich_help_panel=str(field.json_schema_extra["group"]),
         )
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=(bool if is_switch else str) | None)
+    kind = bool if is_switch else Path if name == "table" else str
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind | None)

@@ -1,1 +1,1 @@
-"""The table of cases, its patients and folds, and the cache of prepared scans."""
+"""The table of cases, its patients and folds, and the cache of preprocessed scans."""

@@ -1,4 +1,4 @@
-"""Deals patients into stratified folds, or into those that a column names."""
+"""Assigns patients to stratified folds, or to those that a column names."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from locum.cohort.patients import Case, Patients
+from locum.cohort.patients import Case, Patients, Stratum
 from locum.cohort.table import normalised_value
 from locum.errors import Problems
 
@@ -18,16 +18,16 @@ def assign_folds(
     random: np.random.Generator,
     placed: Mapping[int, int],
 ) -> dict[int, int]:
-    """The fold of each patient who can be scored, or is `placed` already.
+    """Give the fold of each patient who can be scored, or who is `placed` in one already.
 
     Each cohort is stratified in turn, and a patient who is in several keeps one fold. scikit-learn's splitters
     can't take such prior placements, nor promise a rare class a patient in every fold.
     """
     fold_of = dict(placed)
     for cohort in cohorts:
-        members: dict[int, set[int]] = {}
+        members: dict[Stratum, set[int]] = {}
         for case in cohort:
-            if case.stratum is not None:
+            if case.has_reference:
                 members.setdefault(case.stratum, set()).add(patients.of[case])
         everyone = set().union(*members.values())
         sizes = Counter(fold_of[patient] for patient in everyone if patient in fold_of)
@@ -44,11 +44,10 @@ def assign_folds(
 def folds_by(
     column: str, tested: Sequence[Case], everyone: Iterable[Case], patients: Patients
 ) -> tuple[list[str], dict[int, int]]:
-    """The tested cases' values in order, and the fold of everyone who has one of them, in whichever table."""
+    """Give the column's values among the tested cases, and the fold of each patient of any table who has one."""
     problems = Problems()
-    problems.add(
-        *(f"{case.row.place(column)}: the cell is empty. Fill it in." for case in tested if not case.row[column])
-    )
+    empty = [case.row for case in tested if not case.row[column]]
+    problems.add(*(f"{row.place(column)}: the cell is empty. Fill it in." for row in empty))
     written = {normalised_value(case.row[column]): case.row[column] for case in tested if case.row[column]}
     values = sorted(written, key=lambda value: re.sub(r"\d+", lambda digits: digits[0].zfill(20), value))
     if len(values) < 2:

@@ -1,8 +1,9 @@
-"""Finds the cases that are one person: by patient id, and by showing the same image."""
+"""Cases, and the patients that they belong to."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -12,30 +13,41 @@ from locum.cohort.table import Row, normalised_value
 from locum.images.signature import Signature
 
 
+class Stratum(NamedTuple):
+    """A group of cases that is spread evenly over the folds, and counted in the report."""
+
+    rank: int
+    name: str
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """A row whose scans were read and found usable."""
 
     row: Row
     signatures: Mapping[str, Signature]  # By column.
-    stratum: int | None  # What folds are balanced on, such as the class. None: it has no answer to be scored on.
+    stratum: Stratum = Stratum(0, "cases")  # noqa: RUF009
+    has_reference: bool = True  # Without a reference, such as a label or a mask, a case cannot be scored.
+    label: int | None = None  # The number of its class, in classification.
 
 
 @dataclass(frozen=True)
 class Patients:
+    """Which person each case belongs to."""
+
     of: dict[Case, int]
     copies: list[tuple[Row, Row]]  # Pairs that show the same image under different patient ids.
 
 
 def patient_weights(cases: Sequence[Case]) -> np.ndarray:
-    """So that each patient counts once, however many cases they have."""
+    """Weight the cases so that each patient counts once, however many cases they have."""
     patients = [normalised_value(case.row.patient) for case in cases]
     counts = Counter(patients)
     return np.array([1 / counts[patient] for patient in patients])
 
 
 def link_patients(cases: Sequence[Case], *, ids_span_tables: bool = True) -> Patients:
-    """Numbers the people behind the cases, in order of appearance."""
+    """Number the patients in order of appearance. Cases with one id, or with the same image, are one patient."""
     people = DisjointSet(range(len(cases)))
     first_with_id: dict[Hashable, int] = {}
     for index, case in enumerate(cases):

@@ -1,4 +1,4 @@
-"""Reads the scans that rows name, with every fault placed by its row and column."""
+"""Reads the scans that rows name, and reports each fault with its row and column."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -9,10 +9,11 @@ from locum.images.reading import read_checked_scan
 from locum.images.scan import Scan
 from locum.progress import Progress
 
-Found = TypeVar("Found")
+Result = TypeVar("Result")
 
 
 def read_scans(row: Row, columns: Sequence[str]) -> dict[str, Scan]:
+    """Read a row's scans by column, and raise all of their faults together."""
     problems, scans = Problems(), {}
     for column in columns:
         with problems.collecting(), error_location(row.place(column)):
@@ -21,21 +22,17 @@ def read_scans(row: Row, columns: Sequence[str]) -> dict[str, Scan]:
     return scans
 
 
-def survey_rows(
-    label: str, rows: Sequence[Row], look: Callable[[Row], Found], problems: Problems, progress: Progress
-) -> dict[Row, Found]:
-    """What `look` finds in each usable row. The others' faults go to `problems`, in the table's order."""
+def read_rows(
+    title: str, rows: Sequence[Row], read: Callable[[Row], Result], problems: Problems, progress: Progress
+) -> dict[Row, Result]:
+    """Apply `read` to every row in parallel. Faults go to `problems` in the table's order, and their rows drop out."""
 
-    def attempt(row: Row) -> Found | InputError:
+    def attempt(row: Row) -> Result | InputError:
         try:
-            return look(row)
+            return read(row)
         except InputError as error:
-            return InputError(*error.problems)  # Without its traceback, which holds the pixels.
+            return InputError(*error.problems)  # The traceback is dropped, since it holds the pixels.
 
-    usable = {}
-    for row, found in zip(rows, progress.in_parallel(label, attempt, rows), strict=True):
-        if isinstance(found, InputError):
-            problems.add(*found.problems)
-        else:
-            usable[row] = found
-    return usable
+    results = dict(zip(rows, progress.in_parallel(f"Reading {title}", attempt, rows), strict=True))
+    problems.add(*(problem for each in results.values() if isinstance(each, InputError) for problem in each.problems))
+    return {row: result for row, result in results.items() if not isinstance(result, InputError)}

@@ -47,10 +47,8 @@ class Row:
     def path(self, column: str) -> Path:
         """Resolve a cell's path against the table's folder. Both Unicode forms are tried, as macOS splits accents."""
         written = self[column].replace("\\", "/")
-        forms = [
-            self.table.parent / each
-            for each in (written, *(unicodedata.normalize(form, written) for form in ("NFC", "NFD")))
-        ]
+        spellings = (written, *(unicodedata.normalize(form, written) for form in ("NFC", "NFD")))
+        forms = [self.table.parent / each for each in spellings]
         return next((path for path in forms if os.path.exists(str(path).partition("#")[0])), forms[0])  # noqa: PTH110
 
     def place(self, column: str | None = None) -> str:
@@ -77,9 +75,7 @@ class Table:
         ]
 
     def no_row_with(self, columns: Iterable[str]) -> str:
-        return (
-            f"{self.path} has no row with all of {', '.join(columns)} filled in. Fill them in, or name other columns."
-        )
+        return f"{self.path} has no row with all of {', '.join(columns)}. Fill them in, or name other columns."
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ MIN_COVERAGE = 0.1  # The fraction of a lesion that true positives must cover, s
 SCORE_BINS = 2**14
 
 
-def number_lesions(reference: np.ndarray) -> np.ndarray:
+def label_lesions(reference: np.ndarray) -> np.ndarray:
     """Label a mask's lesions from 1. Connected components with at most two voxels between them are one lesion."""
     return connected_components(ndimage.maximum_filter(reference, 3))[0] * reference
 
@@ -23,7 +23,7 @@ def number_lesions(reference: np.ndarray) -> np.ndarray:
 class LesionMatches:
     found: np.ndarray  # For each reference lesion, whether it was detected.
     is_false: np.ndarray  # For each predicted component, whether it is a false positive.
-    piece: np.ndarray  # For each predicted voxel, the index of its connected component.
+    component: np.ndarray  # For each predicted voxel, the index of its connected component.
     shared: int  # The number of predicted voxels inside a lesion.
 
 

@@ -9,13 +9,11 @@ from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from nibabel.orientations import io_orientation
 from scipy import ndimage
 
-from locum.errors import InputError
 from locum.images.scan import Scan
 
 AXIAL = 2
 TOLERANCE = 1e-9
 THICK_SLICE_RATIO = 1.5
-MASK_MARGIN = 1.2  # Enlarges a mask's bounding box, because the tissue around an organ often matters too.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +30,13 @@ class Region:
         ras_axes = io_orientation(from_matvec(self.directions))[:, 0].astype(int)
         return replace(self, extent=np.asarray(sides_ras, float)[ras_axes])
 
-    def around(self, mask: Scan, margin: float = MASK_MARGIN) -> "Region":
+    def around(self, mask: Scan) -> "Region":
         """Return the bounding box of a mask, which may be on another grid. A 2D mask applies to all of a clip."""
-        boxes = ndimage.find_objects((mask.channels > 0).any(axis=0).astype(np.uint8))
-        if not boxes:
-            raise InputError("the mask is empty. Draw the region, or empty this cell to leave the case out.")
-        edges = [(axis.start - 0.5, axis.stop - 0.5) for axis in boxes[0]]
+        [box] = ndimage.find_objects((mask.channels > 0).any(axis=0).astype(np.uint8))
+        edges = [(axis.start - 0.5, axis.stop - 0.5) for axis in box]
         corners = np.linalg.solve(self.directions, apply_affine(mask.affine, list(product(*edges))).T)
         centre = self.directions @ corners.mean(axis=1)
-        extent = np.ptp(corners, axis=1) * margin
+        extent = np.ptp(corners, axis=1)
         if mask.kind != "volume":
             centre[0], extent[0] = self.centre[0], self.extent[0]
         return replace(self, centre=centre, extent=extent)

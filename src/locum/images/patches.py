@@ -3,13 +3,8 @@
 import math
 
 SIDE_MULTIPLE = 16  # Every encoder downsamples a slice by this factor.
-MARGIN = 1.25  # Patches are cropped larger, so that rotation and scaling leave no empty corners.
 
 
 def round_up_side(side: float) -> int:
     """Round a side length up to the next that a U-Net accepts."""
     return SIDE_MULTIPLE * math.ceil(side / SIDE_MULTIPLE)
-
-
-def with_margin(side: int) -> int:
-    return 2 * round(side * MARGIN / 2)

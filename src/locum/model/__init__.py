@@ -1,1 +1,1 @@
-"""The saved model: write, load and predict."""
+"""The saved model: loading, migration, prediction and export. Nothing outside this package parses model.json."""

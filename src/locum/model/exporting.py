@@ -11,15 +11,14 @@ import torch
 from packaging.requirements import Requirement
 from torch import nn
 
-from locum.cohort.output import create_folder, require_unused, write_json
+from locum.cohort.output import create_folder, require_unused
 from locum.errors import InputError
 from locum.files import handle_write_errors, write_bytes
-from locum.model.manifest import CARD, MANIFEST, Location, find_model, network_file, read_manifest, within
+from locum.model.manifest import CARD, Location, network_file, open_model, require_inside
 from locum.model.onnx_runtime import load_graph
 from locum.model.pytorch import read_network
 from locum.networks.arrays import as_function
 from locum.progress import Progress
-from locum.tasks import find_task
 from locum.tasks.contract import DynamicAxis, Shape
 
 PREDICTION_NEEDS = {
@@ -31,33 +30,30 @@ TOLERANCE = 1e-3  # Of an output's largest value.
 
 
 def export(model: Location, out: Location, *, progress: Progress | None = None) -> Path:
-    """Writes a folder that `load_model` opens without PyTorch. Each network is checked against its original."""
-    source, out, progress = find_model(model), Path(out), progress or Progress()
+    """Write `model` to the new folder `out` as ONNX, which needs no PyTorch, and check it against the original."""
+    stored, out, progress = open_model(model), Path(out), progress or Progress()
     require_unused(out)
-    manifest = read_manifest(source)
-    task = find_task(manifest.task)
-    shapes = task.predictor(manifest.description).input_shapes
+    source, manifest, shapes = stored.path, stored.manifest, stored.task.predictor(stored.config).input_shapes
     if manifest.runtime == "onnx":
         raise InputError(f"{source} is an export already. Copy the folder instead.")
-    if not shapes:
+    if stored.files and not shapes:
         raise InputError(f"A {manifest.task} model cannot be exported. Export the model of a study that used it.")
 
-    progress.begin("Exporting", manifest.networks)
-    files = [network_file(source, number) for number in range(manifest.networks)]
-    networks = [read_network(task, manifest.description, file) for file in files]
-    program, is_new = _trace(networks[0], shapes), not out.exists()
+    progress.begin("Exporting", manifest.networks or 1)
+    networks, is_new = [read_network(stored, file) for file in stored.files], not out.exists()
+    programs = [_trace(network, shapes) for network in networks[:1]] * len(networks)
     create_folder(out)
     try:
-        for number, network in enumerate(networks):
+        for number, (network, program) in enumerate(zip(networks, programs, strict=True)):
             program.apply_weights(_weights_of(network, program))
             write_bytes(network_file(out, number, "onnx"), _without_traces(program))
             _require_same(network, network_file(out, number, "onnx"), shapes)
             progress.advance()
         needed = (each for each in requires("locum") or () if Requirement(each).name in PREDICTION_NEEDS)
         write_bytes(out / "requirements.txt", *(f"{each}\n".encode() for each in needed))
-        if within(source, source / CARD).is_file():
+        if require_inside(source, source / CARD).is_file():
             write_bytes(out / CARD, (source / CARD).read_bytes())
-        write_json(out / MANIFEST, manifest.model_dump() | {"runtime": "onnx"})
+        manifest.model_copy(update={"runtime": "onnx"}).write(out)
     except BaseException:
         with handle_write_errors(out):  # Half an export would only stand in the way of the next attempt.
             for file in out.iterdir():
@@ -69,7 +65,7 @@ def export(model: Location, out: Location, *, progress: Progress | None = None) 
 
 
 def _examples(shapes: Sequence[Shape], size: int) -> list[np.ndarray]:
-    """Free axes all differ, so that a graph cannot take one for another."""
+    """Make random inputs whose dynamic axes all differ in length, so that a graph cannot confuse them."""
     random = np.random.default_rng(size)
     sides = (
         [side.multiple * (size + axis) if isinstance(side, DynamicAxis) else side for axis, side in enumerate(shape)]
@@ -79,22 +75,20 @@ def _examples(shapes: Sequence[Shape], size: int) -> list[np.ndarray]:
 
 
 def _trace(network: nn.Module, shapes: Sequence[Shape]) -> torch.onnx.ONNXProgram:
-    """Unoptimised, so that one graph takes each network's weights by name. ONNX Runtime folds it as it loads."""
+    """Trace a network without optimising, so that the graph takes any fold's weights. ONNX Runtime optimises it."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     for layer in network.modules():
         if isinstance(layer, nn.Conv3d) and layer.bias is None:  # The exporter would make one up, in the wrong shape.
             layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
-    free = [
-        {axis: torch.export.Dim.AUTO for axis, side in enumerate(shape) if isinstance(side, DynamicAxis)}
-        for shape in shapes
-    ]
+    free = torch.export.Dim.AUTO
+    dynamic = [{axis: free for axis, side in enumerate(shape) if isinstance(side, DynamicAxis)} for shape in shapes]
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 network,
                 tuple(map(torch.from_numpy, _examples(shapes, 2))),
                 input_names=[f"input_{number}" for number in range(len(shapes))],
-                dynamic_shapes=free,
+                dynamic_shapes=dynamic,
                 dynamo=True,
                 optimize=False,
                 verbose=False,
@@ -110,7 +104,7 @@ def _weights_of(network: nn.Module, program: torch.onnx.ONNXProgram) -> dict[str
 
 
 def _without_traces(program: torch.onnx.ONNXProgram) -> bytes:
-    """PyTorch notes where each operation came from, with this computer's paths."""
+    """Serialise a graph without PyTorch's stack traces, which hold this computer's paths."""
     for nodes in (program.model.graph.all_nodes(), *(each.all_nodes() for each in program.model.functions.values())):
         for node in nodes:
             node.metadata_props.clear()
@@ -118,7 +112,7 @@ def _without_traces(program: torch.onnx.ONNXProgram) -> bytes:
 
 
 def _require_same(network: nn.Module, file: Path, shapes: Sequence[Shape]) -> None:
-    """On inputs of another size than the graph was traced with."""
+    """Check that an exported file gives its network's outputs, on inputs of another size than it was traced with."""
     inputs, exported = _examples(shapes, 1), load_graph(file)
     try:
         for ours, theirs in zip(as_function(network)(*inputs), exported(*inputs), strict=True):

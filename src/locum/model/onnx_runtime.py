@@ -1,4 +1,4 @@
-"""An exported network, run by ONNX Runtime on the CPU."""
+"""Runs an exported network in ONNX Runtime, on the CPU."""
 
 from pathlib import Path
 
@@ -6,17 +6,18 @@ import numpy as np
 import onnxruntime
 
 from locum.errors import InputError
+from locum.inference.sliding_window import Network
 from locum.progress import usable_cores
-from locum.tasks.contract import Network
 
 FATAL_ONLY = 4
 
 
 def load_graph(file: Path) -> Network:
+    """Give an ONNX file as a function of arrays."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = usable_cores(), FATAL_ONLY
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # An ensemble's pools take turns.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # An ensemble shares the cores.
     options.enable_cpu_mem_arena = False  # Else each network of an ensemble keeps its own peak.
     try:
         session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])

@@ -9,19 +9,25 @@ from locum.cohort.output import file_stem, write_csv
 from locum.cohort.table import Row, normalised_name, read_table, row_of_scans
 from locum.errors import InputError, Problems, StorageError, quoted_list
 from locum.images.stats import ImageStats, image_stats
-from locum.model.familiarity import doubts
-from locum.model.journal import journal_in
-from locum.model.manifest import SHIPPED_RETINA, Location, Manifest, checking, find_model, network_file, read_manifest
+from locum.inference.ood import ood_warnings
+from locum.inference.sliding_window import Network
+from locum.model.manifest import SHIPPED_RETINA, Location, Manifest, ModelFolder, open_model
+from locum.model.resume_log import open_resume_log
 from locum.progress import Progress
-from locum.tasks import find_task
-from locum.tasks.contract import Json, Network, Predictor
+from locum.tasks.contract import Json, Predictor
 
 
 @dataclass(frozen=True)
 class Model:
-    manifest: Manifest
+    """A saved model that is ready to predict."""
+
+    folder: ModelFolder
     predictor: Predictor
     networks: Sequence[Network]
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.folder.manifest
 
     def __repr__(self) -> str:
         return f"{self.predictor.title}: {len(self.networks)} network(s) of the {self.manifest.arm} arm"
@@ -35,9 +41,13 @@ class Model:
         synthetic: bool = False,
         progress: Progress | None = None,
     ) -> list[Json]:
-        """Predicts a table, or one case given as {column: file}, and gives the rows of predictions.csv.
+        """Predict cases, and give the rows of predictions.csv. A case that fails has the reason as its `status`.
 
-        With `out`, that file and any maps are written there. A case that fails has the reason as its `status`.
+        Args:
+            cases: A table, or one case as {column: file}.
+            out: A folder for predictions.csv and the maps. Without it, the rows hold the maps as arrays.
+            saliency: Whether a classifier also writes occlusion maps.
+            synthetic: Whether an anomaly model also writes the synthetic healthy images.
         """
         progress = progress or Progress()
         folder = None if out is None else Path(out)
@@ -60,35 +70,28 @@ class Model:
     def _predict_into(self, folder: Path, rows: Sequence[Row], extras: Sequence[str], progress: Progress) -> list[Json]:
         identity = sha256(repr((self.manifest.model_dump_json(), extras)).encode()).hexdigest()
         results = []
-        with journal_in(folder, identity, [*self.predictor.reads, *self.predictor.may_read], progress) as journal:
-            keys = [journal.key(row) for row in rows]
-            if done := sum(key in journal.finished for key in keys):
+        with open_resume_log(folder, identity, [*self.predictor.reads, *self.predictor.may_read], progress) as log:
+            keys = [log.key(row) for row in rows]
+            if done := sum(key in log.finished for key in keys):
                 progress.say(f"Resuming: {done} of {len(rows)} cases are done.")
             for row, key in zip(rows, keys, strict=True):
-                results.append(journal.finished.get(key) or self._predict_row(row, folder, extras))
-                if key not in journal.finished and results[-1]["status"] == "ok":
-                    journal.add(key, results[-1])
+                results.append(log.finished.get(key) or self._predict_row(row, folder, extras))
+                if key not in log.finished and results[-1]["status"] == "ok":
+                    log.add(key, results[-1])
                 progress.advance()
-            columns = [
-                "case",
-                "status",
-                "warning",
-                *self.predictor.writes,
-                *(name for each in results for name in each),
-            ]
+            columns = ["case", "status", "warning", *self.predictor.writes]
+            columns += [name for each in results for name in each]
             write_csv(folder / "predictions.csv", results, list(dict.fromkeys(columns)))
         return results
 
     def _rows(self, cases: Location | Mapping[str, Location]) -> list[Row]:
         if isinstance(cases, Mapping):
             needed, optional = self.predictor.reads, self.predictor.may_read
-            if set(map(normalised_name, cases)) - set(map(normalised_name, optional)) != set(
-                map(normalised_name, needed)
-            ):
+            given_names = set(map(normalised_name, cases)) - set(map(normalised_name, optional))
+            if given_names != set(map(normalised_name, needed)):
                 extras = f" (and {quoted_list(optional)}, if given)" if optional else ""
-                raise InputError(
-                    f"This model reads {quoted_list(needed)}{extras}, but was given {quoted_list(cases)}. Give those."
-                )
+                given = quoted_list(cases)
+                raise InputError(f"This model reads {quoted_list(needed)}{extras}, but was given {given}. Give those.")
             return [row_of_scans({column: Path(path) for column, path in cases.items()})]
         problems = Problems()
         table = read_table(Path(cases), problems)
@@ -102,47 +105,51 @@ class Model:
             return result | {"status": f"{row.place(empty[0])}: the cell is empty, and the model needs it."}
         try:
             stem = folder / file_stem(row.case) if folder else None
-            predicted = self.predictor.predict(row, self.networks, stem, extras)
+            inference = self.predictor.infer(row, self.networks)
+            cells = self.predictor.to_cells(inference, stem, extras)
         except StorageError:
             raise
         except MemoryError:
             return result | {"status": f"{row.place()}: memory ran out. Free some, or use a larger machine."}
         except InputError as error:
             return result | {"status": " ".join(error.problems)}
-        cells = {name: value.name if isinstance(value, Path) else value for name, value in predicted.cells.items()}
-        stats = {column: image_stats(scan) for column, scan in predicted.scans.items()}
-        return result | cells | {"warning": " ".join([*self.warnings(stats), *predicted.warnings])}
+        cells = {name: value.name if isinstance(value, Path) else value for name, value in cells.items()}
+        stats = {column: image_stats(scan) for column, scan in inference.scans.items()}
+        return result | cells | {"warning": " ".join([*self.warnings(stats), cells.get("warning", "")]).strip()}
 
     def warnings(self, stats: Mapping[str, ImageStats]) -> list[str]:
-        """Why a result from these scans is to be distrusted."""
+        """Give the reasons to distrust a result from these scans."""
         found = []
         for column, each in stats.items():
             found += [f"'{column}': {notice}." for notice in each.notices]
-            if reasons := doubts(each, self.manifest.familiar.get(normalised_name(column), {})):
+            ranges = self.manifest.ood_ranges.get(normalised_name(column), {})
+            if reasons := ood_warnings(each, ranges, self.manifest.ood_margins):
                 found.append(f"'{column}' is unlike the training scans: {'; '.join(reasons)}.")
         return found
 
 
 def load_model(folder: Location, device: str = "auto", precision: str = "auto") -> Model:
-    """Opens a model folder, or an export. It needs no network, and nothing in the folder is run as code."""
-    folder = find_model(folder)
-    manifest = read_manifest(folder)
-    task = find_task(manifest.task)
-    with checking(folder):
-        predictor = task.predictor(manifest.description)
+    """Open a saved model. Nothing is downloaded, and nothing in the folder is run as code.
+
+    Args:
+        folder: A model folder, an export, or `shipped-retina`.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        precision: `bf16` or `fp32`. With `auto`, segmentation uses bf16 where that is fast.
+    """
+    model = open_model(folder)
+    predictor = model.task.predictor(model.config)
     if precision not in ("auto", "bf16", "fp32"):
         raise InputError(f"--precision {precision} is unknown. Choose auto, bf16 or fp32.")
-    files = [network_file(folder, number, manifest.runtime) for number in range(manifest.networks)]
-    if manifest.runtime == "onnx":
+    if model.manifest.runtime == "onnx":
         if device not in ("auto", "cpu") or precision == "bf16":
             raise InputError("An export runs on the CPU in fp32. Leave out --device and --precision.")
         from locum.model.onnx_runtime import load_graph
 
-        return Model(manifest, predictor, [load_graph(file) for file in files])
+        return Model(model, predictor, [load_graph(file) for file in model.files])
     from locum.model.pytorch import load_network
 
     precision = "fp32" if precision == "auto" and not predictor.tolerates_bf16 else precision
-    return Model(manifest, predictor, [load_network(task, manifest.description, f, device, precision) for f in files])
+    return Model(model, predictor, [load_network(model, file, device, precision) for file in model.files])
 
 
 def load_matcher(folder: Location, device: str) -> Model:
@@ -161,9 +168,14 @@ def register(
     model: Location = SHIPPED_RETINA,
     device: str = "auto",
 ) -> Json:
-    """Registers two retinal photographs, and gives the row of predictions.csv. Its `status` says if they were refused.
+    """Register two retinal photographs, and give the row of predictions.csv. Its `status` says if they were refused.
 
-    With no `out`, the row holds the pictures and the transform themselves.
+    Args:
+        fixed: The photograph that stays as it is.
+        moving: The photograph that is warped onto it.
+        out: A folder for the results. Without it, the row holds the pictures and the transform themselves.
+        points: A table of `moving_x` and `moving_y`, to map into the fixed photograph.
+        model: A model from `locum train match`, in place of the one that comes with Locum.
     """
     files = {"fixed": fixed, "moving": moving} | ({"points": points} if points else {})
     return load_matcher(model, device).predict(files, out)[0]

@@ -1,1 +1,1 @@
-"""Plain modules: no files and no settings objects."""
+"""Plain PyTorch modules, which read no files and know nothing of settings or plans."""

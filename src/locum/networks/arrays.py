@@ -1,4 +1,4 @@
-"""A module as a function from arrays to arrays, which is all that prediction knows of it."""
+"""Wraps a module as a function from NumPy arrays to NumPy arrays, which is all that prediction needs."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch import nn
 
 
 def as_function(network: nn.Module, *, bf16: bool = False) -> Callable[..., list[np.ndarray]]:
-    """Runs wherever the network is. Arrays go in and come out in fp32."""
+    """Put the network in evaluation mode, and give a function that runs it on its device. Arrays come out in fp32."""
     network.eval()
     device = next(iter(network.state_dict().values())).device
 

@@ -1,6 +1,6 @@
 """Masked auto-encoders (He et al. 2022).
 
-Each takes scans and the indices of the patches left visible (batch × count), and predicts every patch.
+Each takes scans (batch × channels × slices × rows × columns) and the indices of the visible patches (batch × count).
 """
 
 import math
@@ -12,19 +12,17 @@ from torch.nn import functional
 from locum.networks.classifier import FeatureExtractor
 from locum.networks.vit import PATCH, Shape, Transformer, VisionTransformer, patch_grid, to_patches
 
-DECODER_DEPTH = 2  # The paper says only "light".
 
+class TransformerAutoencoder(nn.Module):
+    """Encodes only the visible patches, and predicts the others with a decoder of half the width."""
 
-class TransformerAutoEncoder(nn.Module):
-    """The encoder sees only the visible patches; a narrower decoder fills in the others."""
-
-    def __init__(self, encoder: VisionTransformer) -> None:
+    def __init__(self, encoder: VisionTransformer, decoder_depth: int) -> None:
         super().__init__()
         width = encoder.width // 2
         self.encoder = encoder
         self.narrow = nn.Linear(encoder.width, width)
         self.mask_token = nn.Parameter(torch.zeros(width))
-        self.decoder = Transformer(encoder.grid, width, DECODER_DEPTH)
+        self.decoder = Transformer(encoder.grid, width, decoder_depth)
         self.to_voxels = nn.Linear(width, encoder.embedding.in_features)
 
     def forward(self, scans: Tensor, visible: Tensor) -> Tensor:
@@ -34,8 +32,8 @@ class TransformerAutoEncoder(nn.Module):
         return self.to_voxels(self.decoder(tokens.scatter(1, visible[..., None].expand_as(seen), seen)))
 
 
-class ConvolutionalAutoEncoder(nn.Module):
-    """A convolution can't skip patches, so the hidden ones are blanked instead."""
+class ConvolutionalAutoencoder(nn.Module):
+    """Blanks the hidden patches, since a convolution cannot skip them, and predicts them with a two-layer decoder."""
 
     def __init__(self, encoder: FeatureExtractor, channels: int, shape: Shape) -> None:
         super().__init__()
@@ -52,7 +50,18 @@ class ConvolutionalAutoEncoder(nn.Module):
         return to_patches(voxels.unflatten(0, (len(scans), -1)).transpose(1, 2))
 
 
-def masked_autoencoder(encoder: FeatureExtractor, channels: int, shape: Shape) -> nn.Module:
-    if isinstance(encoder, VisionTransformer):
-        return TransformerAutoEncoder(encoder)
-    return ConvolutionalAutoEncoder(encoder, channels, shape)
+class MaskedAutoencoder(nn.Module):
+    """Adds the decoder that suits an encoder, and gives the mean squared error over the hidden patches."""
+
+    def __init__(self, encoder: FeatureExtractor, channels: int, shape: Shape, decoder_depth: int) -> None:
+        super().__init__()
+        self.whole = (  # Stored weights have this name.
+            TransformerAutoencoder(encoder, decoder_depth)
+            if isinstance(encoder, VisionTransformer)
+            else ConvolutionalAutoencoder(encoder, channels, shape)
+        )
+
+    def forward(self, scans: Tensor, visible: Tensor) -> list[Tensor]:
+        error = (self.whole(scans, visible.long()).float() - to_patches(scans)).square().mean(dim=2)
+        hidden = torch.ones_like(error).scatter(1, visible.long(), 0)
+        return [(error * hidden).sum() / hidden.sum().clamp(min=1)]

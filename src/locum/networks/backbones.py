@@ -1,4 +1,4 @@
-"""Networks by their names in timm, as encoders, in 2D or inflated to 3D."""
+"""Builds timm's networks as encoders, and inflates a ResNet to 3D."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import nn
 from locum.errors import InputError, suggestion
 from locum.networks.convolution import Conv3d
 
-ANY_SIZE = {  # What frees these families of transformers from the size that they were trained at.
+ANY_SIZE = {  # These options let a family of transformers take any input size.
     ("vision_transformer", "deit", "eva"): {"dynamic_img_size": True, "dynamic_img_pad": True},
     ("swin_transformer", "swin_transformer_v2"): {"strict_img_size": False},
 }
@@ -23,19 +23,17 @@ def timm_features(
     """
     import timm  # The import takes seconds, and the other networks do not need it.
 
-    # Only timm's own list: given a hub's address or a folder, it would download or read from there.
+    # Given a hub's address or a folder, timm would download or read from there, so only its own list is allowed.
     if name not in timm.list_models():
         raise InputError(f"timm has no network named '{name}'. {suggestion(name, timm.list_models())}")
     options: dict[str, Any] = {"channels": tuple(width * 2**stage for stage in range(4))} if width else {}
     options |= {"out_indices": stages} if stages else {}
     published = timm.models.get_pretrained_cfg(name)
     if published and published.fixed_input_size and sides != (size := tuple(published.input_size[1:])):
-        if not (freeing := [own for kinds, own in ANY_SIZE.items() if timm.models.is_model_in_modules(name, kinds)]):
+        if not (any_size := [own for kinds, own in ANY_SIZE.items() if timm.models.is_model_in_modules(name, kinds)]):
             resized = f", or give --size SLICES,{size[0]},{size[1]}" if sides else ""
-            raise InputError(
-                f"timm's '{name}' takes pictures of one size only. Choose a CNN, a ViT or a Swin{resized}."
-            )
-        options |= freeing[0]
+            raise InputError(f"timm's '{name}' takes one picture size only. Choose a CNN, a ViT or a Swin{resized}.")
+        options |= any_size[0]
     try:
         return timm.create_model(name, in_chans=channels, features_only=True, feature_cls="getter", **options)
     except (TypeError, AttributeError, RuntimeError) as error:
@@ -44,7 +42,7 @@ def timm_features(
 
 
 def inflate(resnet: nn.Module) -> None:
-    """Makes a ResNet 3D. Each filter starts in its middle slice, so it first sees what it saw in 2D.
+    """Convert a ResNet to 3D in place. Each 2D filter becomes the middle slice of a 3D one whose others are zero.
 
     The stem keeps every slice, and the later stages halve their number.
     """
@@ -62,15 +60,9 @@ def inflate(resnet: nn.Module) -> None:
 
 def _inflated(flat: nn.Conv2d, *, keeps_slices: bool) -> nn.Conv3d:
     side, stride, depth = flat.kernel_size[0], flat.stride[0], min(flat.kernel_size[0], 3)
-    deep = Conv3d(
-        flat.in_channels,
-        flat.out_channels,
-        (depth, side, side),
-        (1 if keeps_slices else stride, stride, stride),
-        (depth // 2, side // 2, side // 2),
-        groups=flat.groups,
-        bias=False,
-    )
+    strides, padding = (1 if keeps_slices else stride, stride, stride), (depth // 2, side // 2, side // 2)
+    channels = flat.in_channels, flat.out_channels
+    deep = Conv3d(*channels, (depth, side, side), strides, padding, groups=flat.groups, bias=False)
     with torch.no_grad():
         deep.weight.zero_()[:, :, depth // 2] = flat.weight
     return deep

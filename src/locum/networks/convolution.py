@@ -1,4 +1,4 @@
-"""Ways around two faults of oneDNN, which runs PyTorch's convolutions on a CPU."""
+"""Workarounds for two faults of oneDNN, which runs PyTorch's convolutions on a CPU."""
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,9 +7,9 @@ VECTOR_CHANNELS = 16
 
 
 def unstride_narrow_shortcuts(network: nn.Module) -> None:
-    """A strided 1 × 1 kernel writes past its buffer if it reads fewer channels than fill a vector register.
+    """Make narrow, strided 1 × 1 convolutions subsample their input first, which gives the same result.
 
-    Skipping the pixels beforehand gives the same result.
+    oneDNN's own kernel writes past its buffer if it reads fewer channels than fill a vector register.
     """
     for layer in (each for each in network.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)):
         is_narrow = layer.in_channels // layer.groups < VECTOR_CHANNELS
@@ -20,7 +20,7 @@ def unstride_narrow_shortcuts(network: nn.Module) -> None:
 
 
 class Conv3d(nn.Conv3d):
-    """oneDNN's bf16 kernel gives garbage for the weights' gradient when it has to pad two slices itself."""
+    """A 3D convolution that pads thin inputs itself. If oneDNN pads two slices in bf16, the gradient is wrong."""
 
     def forward(self, features: Tensor) -> Tensor:
         slices, rows, columns = map(int, self.padding)

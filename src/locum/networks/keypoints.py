@@ -1,7 +1,12 @@
-"""SuperRetina and a light version of it. Each gives a heat map's logits, and descriptors at an eighth of the size."""
+"""Keypoint CNNs, and the heads that pre-train a keypoint network.
+
+A keypoint network maps batch × 1 × rows × columns to a heat map's logits of that shape, and to descriptors of
+batch × `descriptor_size` × rows/8 × columns/8. `logit_offset` is added to the logits.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,50 +14,57 @@ from torch.nn import functional
 
 from locum.networks.unet import LightUp
 
-RARE = -3.0  # The logit that a heat map starts from.
-
 
 class LargeKernel(nn.Module):
-    """The sum of convolutions of several sizes, and of the input. They are folded into one kernel, which is quicker."""
+    """Computes x + Σ conv_k(x) over the odd kernel `sizes` k, folded into one convolution, which is quicker.
+
+    The identity term is left out if the `inputs` and `outputs` channels differ.
+    """
 
     def __init__(self, inputs: int, outputs: int, sizes: Sequence[int]) -> None:
         super().__init__()
         self.branches = nn.ModuleList(nn.Conv2d(inputs, outputs, size, padding="same") for size in sizes)
-        self.reach, self.has_identity = max(sizes) // 2, inputs == outputs
+        self.radius, self.has_identity = max(sizes) // 2, inputs == outputs
 
     def forward(self, features: Tensor) -> Tensor:
         kernels: list[Tensor] = [branch.get_parameter("weight") for branch in self.branches]
         if self.has_identity:
             kernels.append(torch.eye(len(kernels[0]), device=features.device)[..., None, None])
-        kernel = torch.stack([functional.pad(each, [self.reach - each.shape[2] // 2] * 4) for each in kernels]).sum(0)
+        kernel = torch.stack([functional.pad(each, [self.radius - each.shape[2] // 2] * 4) for each in kernels]).sum(0)
         bias = torch.stack([branch.get_parameter("bias") for branch in self.branches]).sum(0)
-        return functional.conv2d(features, kernel, bias, padding=self.reach)
+        return functional.conv2d(features, kernel, bias, padding=self.radius)
 
 
 def _convolution(inputs: int, outputs: int, kernels: Sequence[int] = ()) -> nn.Module:
     return LargeKernel(inputs, outputs, kernels) if kernels else nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
-def _twice(inputs: int, outputs: int, kernels: Sequence[int] = ()) -> nn.Sequential:
+def _two_layers(inputs: int, outputs: int, kernels: Sequence[int] = ()) -> nn.Sequential:
     first, second = _convolution(inputs, outputs, kernels), _convolution(outputs, outputs, kernels)
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
 
 
 class SuperRetina(nn.Module):
-    """With `kernels`, every stage but the first has large ones."""
+    """SuperRetina's U-Net detector and its descriptor head, whose encoder has `width` × (1, 1, 2, 2) channels.
 
-    def __init__(self, width: int, kernels: Sequence[int], descriptor: int) -> None:
+    Every level but the first sums parallel `kernels` of these sizes or, with none, has plain 3 × 3 ones.
+    """
+
+    def __init__(self, width: int, kernels: Sequence[int], descriptor_size: int, logit_offset: float) -> None:
         super().__init__()
+        self.logit_offset = logit_offset
         widths = [width, width, 2 * width, 2 * width]
-        self.encoder = nn.ModuleList([_twice(1, width), *(_twice(*pair, kernels) for pair in pairwise(widths))])
-        self.decoder = nn.ModuleList(_twice(coarse + skip, skip) for coarse, skip in pairwise(widths[::-1]))
+        self.encoder = nn.ModuleList(
+            [_two_layers(1, width), *(_two_layers(*pair, kernels) for pair in pairwise(widths))]
+        )
+        self.decoder = nn.ModuleList(_two_layers(coarse + skip, skip) for coarse, skip in pairwise(widths[::-1]))
         self.detector = nn.Conv2d(width, 1, 1)
         self.descriptor = nn.Sequential(
-            nn.Conv2d(widths[-1], descriptor, 3, padding=1),
+            nn.Conv2d(widths[-1], descriptor_size, 3, padding=1),
             nn.ReLU(inplace=True),
-            nn.Conv2d(descriptor, descriptor, 4, stride=2, padding=1),
+            nn.Conv2d(descriptor_size, descriptor_size, 4, stride=2, padding=1),
             nn.ReLU(inplace=True),
-            nn.ConvTranspose2d(descriptor, descriptor, 2, stride=2),
+            nn.ConvTranspose2d(descriptor_size, descriptor_size, 2, stride=2),
         )
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
@@ -62,7 +74,7 @@ class SuperRetina(nn.Module):
         features = levels[-1]
         for stage, skip in zip(self.decoder, levels[-2::-1], strict=True):
             features = stage(torch.cat([functional.interpolate(features, skip.shape[2:], mode="bilinear"), skip], 1))
-        return [self.detector(features) + RARE, self.descriptor(levels[-1])]
+        return [self.detector(features) + self.logit_offset, self.descriptor(levels[-1])]
 
 
 def _normalised(layer: nn.Module, width: int) -> nn.Sequential:
@@ -70,10 +82,14 @@ def _normalised(layer: nn.Module, width: int) -> nn.Sequential:
 
 
 class LightRetina(nn.Module):
-    """Does next to nothing at full size, where SuperRetina does most of its work, and sees twice as far."""
+    """A quicker SuperRetina with a strided stem and batch normalisation, and `width` × (1, 2, 4, 6) channels.
 
-    def __init__(self, width: int, kernels: Sequence[int], descriptor: int) -> None:
+    It does no work at full resolution, and goes down to a sixteenth. `kernels` are as in `SuperRetina`.
+    """
+
+    def __init__(self, width: int, kernels: Sequence[int], descriptor_size: int, logit_offset: float) -> None:
         super().__init__()
+        self.logit_offset = logit_offset
         widths, depths = [width, 2 * width, 4 * width, 6 * width], (1, 1, 2)
         self.stem = _normalised(nn.Conv2d(1, width, 6, stride=2, padding=2), width)
         self.encoder = nn.ModuleList(
@@ -83,25 +99,29 @@ class LightRetina(nn.Module):
             )
             for (inputs, outputs), depth in zip(pairwise(widths), depths, strict=True)
         )
-        self.to_eighth = LightUp(widths[3], widths[2], widths[3], volumetric=False)
-        self.to_quarter = LightUp(widths[3], widths[1], width, volumetric=False)
+        self.to_eighth = LightUp(widths[3], widths[2], widths[3], is_3d=False)
+        self.to_quarter = LightUp(widths[3], widths[1], width, is_3d=False)
         self.detector = nn.Sequential(nn.Conv2d(width, 16, 3, padding=1), nn.PixelShuffle(4))
-        self.descriptor = nn.Conv2d(widths[3], descriptor, 1)
+        self.descriptor = nn.Conv2d(widths[3], descriptor_size, 1)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         levels = [self.stem(pixels).contiguous(memory_format=torch.channels_last)]
         for stage in self.encoder:
             levels.append(stage(levels[-1]))
         eighth = self.to_eighth(levels[3], levels[2])
-        return [self.detector(self.to_quarter(eighth, levels[1])) + RARE, self.descriptor(eighth)]
+        return [self.detector(self.to_quarter(eighth, levels[1])) + self.logit_offset, self.descriptor(eighth)]
 
 
-class NoKeypoints(nn.Module):
-    """Holds a network's place where the keypoints are not learned."""
+class Pretrainer(nn.Module):
+    """Gives an inpainted picture of its input's shape, and logits (batch × 4) for its rotation by k × 90°.
 
-    def __init__(self) -> None:
+    `network.levels` must give the picture first, and features with `network.deepest` channels last.
+    """
+
+    def __init__(self, network: Any) -> None:
         super().__init__()
-        self.register_buffer("nothing", torch.tensor(0.0))
+        self.network, self.rotation = network, nn.Linear(network.deepest, 4)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        return [pixels.mean()]
+        picture, _, deepest = self.network.levels(pixels)
+        return [picture, self.rotation(deepest.mean((2, 3)))]

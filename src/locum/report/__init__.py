@@ -1,1 +1,1 @@
-"""metrics.json to HTML."""
+"""Turns metrics.json into HTML pages and the model card."""

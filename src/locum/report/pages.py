@@ -16,19 +16,22 @@ from locum.files import write_bytes
 from locum.report.charts import arm_colours, embedded_picture, forest_plot, line_chart
 from locum.tasks.contract import Json, Predictor
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
+ADDED_SINCE_FORMAT_1 = {"plan": None, "model": None, "lead_recovered": None, "shortcuts": None, "spread_over": "folds"}
 
 
 @dataclass(frozen=True)
 class Pictured:
+    """One picture of cases.html."""
+
     row: Row
-    why: str
+    heading: str
     caption: str
     pixels: np.ndarray
 
 
 def write_report(folder: Path) -> Path:
-    """Writes report.html from metrics.json alone, which holds nothing that may not leave the hospital."""
+    """Write report.html from metrics.json alone, which holds nothing that may not leave the hospital."""
     findings = read_versioned(folder / "metrics.json", RUN_FORMAT, "Name the folder of a finished run or evaluation.")
     main = findings["main_metric"]
     colours = arm_colours(list(findings["arm_details"]))
@@ -36,7 +39,7 @@ def write_report(folder: Path) -> Path:
     _render(
         folder / "report.html",
         "report.html",
-        {"model": None, "lead_recovered": None, "shortcuts": None, "spread_over": "folds"} | findings,
+        ADDED_SINCE_FORMAT_1 | findings,
         colours=colours,
         differences=differences,
         forest=forest_plot(differences, findings["metric_names"][main], colours) if differences else None,

@@ -1,1 +1,1 @@
-"""The plan, the run folder, and arms over folds."""
+"""Runs arms over folds, and writes the run folder."""

@@ -82,9 +82,8 @@ def _holds_paths(table: Table, column: str) -> bool:
         if name.endswith((*READERS, ".dcm")):
             return "://" not in name
         try:
-            return (
-                not name.endswith(NOT_SCANS) and name.strip("./") != "" and split_choice(row.path(column))[0].exists()
-            )
+            is_path = not name.endswith(NOT_SCANS) and name.strip("./") != ""
+            return is_path and split_choice(row.path(column))[0].exists()
         except (InputError, OSError):
             return "#" in row[column]
 
@@ -143,9 +142,8 @@ def _describe_masks(column: str, found: dict[Row, _RowContents]) -> str:
 
 def _unusable_counts(column: str, found: dict[Row, _RowContents], usable: int) -> list[str]:
     named = sum(bool(row[column]) for row in found)
-    return [
-        f"{count} {what}" for what, count in (("missing", len(found) - named), ("refused", named - usable)) if count
-    ]
+    counts = {"missing": len(found) - named, "refused": named - usable}
+    return [f"{count} {what}" for what, count in counts.items() if count]
 
 
 def _ranges(values: Sequence[Sequence[float]]) -> str:
@@ -175,7 +173,7 @@ def _describe_labels(label: str, found: dict[Row, _RowContents]) -> dict[str, li
         classes[normalised_value(row[label])].append(row)
     balance = [f"{rows[0][label] or '(no label)'}: {_case_counts(rows)}" for _, rows in sorted(classes.items())]
     cases = [
-        Case(row, found[row].scans, number)
+        Case(row, found[row].scans, label=number)
         for number, (name, rows) in enumerate(sorted(classes.items()))
         for row in rows
         if name and found[row].scans

@@ -1,4 +1,4 @@
-"""Which arms are compared, the verdict, and which arm becomes the model."""
+"""Compares the arms, reaches the verdict, and chooses the arm that becomes the model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ from locum.evidence.estimates import Outcomes, bootstrap, compare
 from locum.evidence.significance import holm
 from locum.evidence.verdict import Verdict, direction, judge
 from locum.study.study import Study
-from locum.tasks.arms import Arm
 from locum.tasks.contract import Json
+from locum.tasks.stages import Arm
 
 # The verdict needs both of these to be significant, so they need no correction for being two.
 OVER_BASELINE = "student - baseline"
@@ -19,8 +19,8 @@ ONE_TRAINING = " Each arm was trained once, so the test does not see the randomn
 
 
 def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Json]:
-    """The student against the control, and each arm against its rival or the baseline, on the cases they share."""
-    arms, scorer = {arm.name: arm for arm in outcomes}, study.experiment.scorer
+    """Compare the student with the control, and each arm with its base arm or the baseline, on their shared cases."""
+    arms, scorer = {arm.name: arm for arm in outcomes}, study.scorer()
     pairs = [("student", "baseline"), ("student", "control")]
     for name, arm in arms.items():
         if name not in ("student", "baseline"):
@@ -43,8 +43,8 @@ def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Js
 
 
 def lead_recovered(study: Study, outcomes: Mapping[Arm, Outcomes], comparisons: Mapping[str, Json]) -> Json | None:
-    """(student − baseline) / (teacher − baseline). It means nothing unless the teacher has been shown to lead."""
-    scorer = study.experiment.scorer
+    """Estimate (student − baseline) / (teacher − baseline), if the teacher has been shown to lead."""
+    scorer = study.scorer()
     shared = _on_shared_cases(study, outcomes, ("student", "teacher", "baseline"))
     if not shared or direction(comparisons["teacher - baseline"][scorer.main_metric]) <= 0:
         return None
@@ -53,46 +53,40 @@ def lead_recovered(study: Study, outcomes: Mapping[Arm, Outcomes], comparisons: 
 
 
 def _on_shared_cases(study: Study, outcomes: Mapping[Arm, Outcomes], names: Sequence[str]) -> list[Outcomes]:
-    """These arms' outcomes on the rows that all were tested on. Empty if there are none, or an arm was not trained."""
+    """Give these arms' outcomes on the rows that all were tested on, or nothing if one of them was not trained."""
     arms = [arm for name in names for arm in outcomes if arm.name == name]
-    places = [{case.row: index for index, case in enumerate(study.experiment.cohorts[arm.cohort])} for arm in arms]
+    places = [{case.row: index for index, case in enumerate(study.cohorts[arm.cohort])} for arm in arms]
     if len(arms) < len(names) or not (rows := [row for row in places[0] if all(row in each for each in places)]):
         return []
     return [outcomes[arm].take(np.array([each[row] for row in rows])) for arm, each in zip(arms, places, strict=True)]
 
 
 def reach_verdict(study: Study, comparisons: Mapping[str, Json]) -> Verdict:
-    scorer = study.experiment.scorer
+    """Say whether the teacher helped, or why that was not tested."""
+    scorer, offered = study.scorer(), [arm.name for arm in study.experiment.arms]
     main = {name: figures[scorer.main_metric] for name, figures in comparisons.items()}
-    name, helper = scorer.metric_names[scorer.main_metric], study.experiment.helper
+    name, helper = scorer.metric_names[scorer.main_metric], study.task.helper
     if OVER_BASELINE in main and main[OVER_BASELINE]["value"] is None:
         why = f"{name} cannot be measured on these cases. Test the model with locum evaluate, on cases with answers."
         return Verdict("not tested", f"The {helper} was not tested", why)
     if OVER_BASELINE in main:
-        needs_control = "control" in study.experiment.arms
+        needs_control = "control" in offered
         verdict = judge(name, main[OVER_BASELINE], main.get(OVER_CONTROL), needs_control=needs_control, helper=helper)
         caveat = ONE_TRAINING if len(study.splits.all) == 1 else ""
         return replace(verdict, explanation=verdict.explanation + caveat)
     if not study.splits.tests:
         why = "Every case was trained on, so there is no cross-validated figure. Test the model with locum evaluate."
         return Verdict("not tested", "Nothing was tested", why)
-    if "student" not in study.experiment.arms:
-        return Verdict(
-            "not tested", "No teacher to test", "This study had no teacher. Its figures are cross-validated."
-        )
+    if "student" not in offered:
+        return Verdict("not tested", "No teacher to test", "The study had no teacher. Its figures are cross-validated.")
     return Verdict("not tested", f"The {helper} was not tested", "That needs both the student and the baseline arm.")
 
 
-def model_candidates(arms: Sequence[Arm]) -> list[Arm]:
-    """The arm to save by default and, after it, any that could displace it."""
-    preferred = [arm for name in ("student", "baseline") for arm in arms if arm.name == name]
-    return preferred or [next((arm for arm in arms if arm.name != "teacher"), arms[0])]
-
-
 def choose_model(study: Study, comparisons: Mapping[str, Json]) -> tuple[Arm, str]:
-    """The arm to save, and why."""
-    candidates = model_candidates(study.arms)
-    difference = comparisons.get(OVER_BASELINE, {}).get(study.experiment.scorer.main_metric)
+    """Give the arm to save, and the reason. It is the student, unless the baseline was significantly better."""
+    candidates = [arm for name in ("student", "baseline") for arm in study.arms if arm.name == name]
+    candidates += sorted(study.arms, key=lambda arm: arm.name == "teacher")
+    difference = comparisons.get(OVER_BASELINE, {}).get(study.scorer().main_metric)
     if direction(difference) < 0:
         return candidates[1], "It was significantly better than the student."
     return candidates[0], "The baseline was not significantly better." if difference else ""

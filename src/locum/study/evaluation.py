@@ -1,4 +1,4 @@
-"""Scores a saved model on an outside table."""
+"""Scores a saved model on an external table."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from locum.cohort.patients import Case, link_patients
 from locum.cohort.table import LeftOut, Row, read_table, rows_with_cells
 from locum.errors import InputError, Problems
 from locum.evidence.estimates import Outcomes
+from locum.images.signature import signatures
 from locum.model.manifest import Location
 from locum.model.saved import Model, load_model
 from locum.progress import Progress
@@ -33,36 +34,45 @@ def evaluate(
     precision: str = "auto",
     progress: Progress | None = None,
 ) -> Json:
-    """Writes metrics.json, report.html and results.csv to `out`, and gives the metrics.
+    """Score a saved model, unchanged, on an external table. Write metrics.json, report.html and results.csv.
 
-    Nothing is fitted: the model keeps its own calibration and thresholds. Scans that it was trained on are refused
-    unless `allow_seen` is set.
+    Args:
+        model: A model folder, or an export.
+        table: The cases, with their labels or masks.
+        out: A new folder for the results.
+        label: The column of labels or masks, if it is not named as in training.
+        subgroups: The columns by which the results are broken down.
+        allow_seen: Whether to score scans that the model was trained on, which are otherwise refused.
+
+    Returns:
+        The content of metrics.json.
     """
     out, problems = Path(out), Problems()
     subgroups = split_commas(subgroups)
     require_unused(out)
     loaded = load_model(model, device, precision)
-    predictor, scorer, arm = loaded.predictor, loaded.predictor.scorer, loaded.manifest.arm
-    answers, read = label or predictor.answers, read_table(Path(table), problems)
-    answered = {row for row in read.rows if predictor.has_answer(row, answers)}
-    if missing := read.missing([*predictor.reads, *([answers] if label or not answered else []), *subgroups]):
+    predictor, arm = loaded.predictor, loaded.manifest.arm
+    reference, read = label or predictor.reference_column, read_table(Path(table), problems)
+    scorable = {row for row in read.rows if predictor.has_reference(row, reference)}
+    if missing := read.missing([*predictor.reads, *([reference] if label or not scorable else []), *subgroups]):
         raise InputError(*problems.found, *missing)
     complete, left_out = rows_with_cells(read.rows, predictor.reads, "the cases")
-    rows = [row for row in complete if row in answered]
-    left_out += [LeftOut(row, "the cases", f"nothing in column '{answers}'") for row in complete if row not in answered]
+    rows = [row for row in complete if row in scorable]
+    reason = f"nothing in column '{reference}'"
+    left_out += [LeftOut(row, "the cases", reason) for row in complete if row not in scorable]
 
-    assessed = _assess(loaded, rows, answers, problems, progress or Progress())
+    assessed = _assess(loaded, rows, reference, problems, progress or Progress())
     cases = list(assessed)
     seen = [case for case in cases if any(loaded.manifest.has_seen(each.digest) for each in case.signatures.values())]
     if seen and not allow_seen:
         problems.add(f"The model was trained on {len(seen)} of these cases. Remove them, or give --allow-seen.")
         problems.add(*(f"{case.row.place()}: a training scan." for case in seen))
     if not rows:
-        problems.add(read.no_row_with([*predictor.reads, answers]))
+        problems.add(read.no_row_with([*predictor.reads, reference]))
     problems.raise_any()
 
-    patients = link_patients(cases)
-    results = scorer.results(cases, list(assessed.values()), predictor.decision)
+    patients, scorer = link_patients(cases), loaded.folder.task.scorer(loaded.folder.config, cases)
+    results = scorer.results(cases, list(assessed.values()), loaded.folder.config.operating_point)
     outcomes = {arm: Outcomes(np.array([patients.of[case] for case in cases]), [results], [np.zeros(len(cases))])}
     warnings = [
         " ".join(loaded.warnings({name: each.stats for name, each in case.signatures.items()})) for case in cases
@@ -76,9 +86,10 @@ def evaluate(
         "notice": f"The model was trained on {len(seen)} of these cases, so the figures flatter it." if seen else "",
         "verdict": _verdict(findings, arm, len(cases)),
         "comparisons": {},
+        **dict.fromkeys(["model", "plan", "lead_recovered", "shortcuts", "spread_over"]),
         "arm_details": {arm: {"description": "The saved model.", "cases": len(cases), "steps": []}},
         "subgroups": describe_subgroups(subgroups, cases, outcomes, scorer),
-        **describe_cases({"tested": cases}, patients, left_out, scorer),
+        **describe_cases({"tested": cases}, patients, left_out),
         "notes": notes,
         "methods": f"A model trained with Locum {loaded.manifest.locum} was applied unchanged by Locum {__version__},"
         f" with its own preprocessing, calibration and threshold. {INTERVALS}",
@@ -91,13 +102,16 @@ def evaluate(
     return findings
 
 
-def _assess(model: Model, rows: Sequence[Row], answers: str, problems: Problems, progress: Progress) -> dict[Case, Any]:
+def _assess(
+    model: Model, rows: Sequence[Row], reference: str, problems: Problems, progress: Progress
+) -> dict[Case, Any]:
     assessed = {}
     progress.begin("Predicting", len(rows))
     for row in rows:
         with problems.collecting():
-            case, output = model.predictor.assess(row, answers, model.networks)
-            assessed[case] = output
+            inference = model.predictor.infer(row, model.networks, reference)
+            case = model.predictor.to_case(inference, Case(row, signatures(inference.scans)))
+            assessed[case] = model.predictor.assess(inference)
         progress.advance()
     return assessed
 

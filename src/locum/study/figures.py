@@ -1,4 +1,4 @@
-"""The parts of metrics.json that a study and an external evaluation share. None holds an id or a path."""
+"""Builds the parts of metrics.json that a study and an external evaluation share. None holds an id or a path."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from locum.evidence.estimates import RESAMPLES, Outcomes, estimate
 from locum.report.pages import RUN_FORMAT
 from locum.tasks.contract import Chart, Cohorts, Json, Scorer
 
-LEAST_SUBGROUP = 5  # Patients. A smaller group shows nothing, and its name could point to a person.
+MIN_SUBGROUP = 5  # Patients. A smaller group shows nothing, and its name could point to a person.
 INTERVALS = f"Intervals are 95% percentile intervals from {RESAMPLES:,} bootstrap resamples of patients."
 
 
@@ -43,7 +43,7 @@ def describe_chart(chart: Chart, lines: Mapping[str, tuple[np.ndarray, np.ndarra
 def describe_subgroups(
     columns: Sequence[str], cases: Sequence[Case], outcomes: Mapping[str, Outcomes], scorer: Scorer
 ) -> Json:
-    """`outcomes` are those of the arms that were tested on `cases`."""
+    """Estimate the metrics for each value of each column. `outcomes` are those of the arms tested on `cases`."""
     if not outcomes:
         return {}
     patients = next(iter(outcomes.values())).patients
@@ -55,7 +55,7 @@ def describe_subgroups(
         groups: dict[str, list[int]] = defaultdict(list)
         for _, members in sorted(by_value.items()):
             name = cases[members[0]].row[column] or "(empty)"
-            groups[name if len(set(patients[members])) >= LEAST_SUBGROUP else "(smaller groups)"] += members
+            groups[name if len(set(patients[members])) >= MIN_SUBGROUP else "(smaller groups)"] += members
         described[column] = {
             name: {
                 "cases": len(members),
@@ -67,21 +67,15 @@ def describe_subgroups(
     return described
 
 
-def describe_cases(cohorts: Cohorts, patients: Patients, left_out: Sequence[LeftOut], scorer: Scorer) -> Json:
+def describe_cases(cohorts: Cohorts, patients: Patients, left_out: Sequence[LeftOut]) -> Json:
     reasons = Counter((each.table, each.reason) for each in left_out)
+
+    def counts(cases: Sequence[Case]) -> Json:
+        strata = Counter(name for _, name in sorted(case.stratum for case in cases if case.has_reference))
+        return {"cases": len(cases), "patients": len({patients.of[case] for case in cases}), "strata": dict(strata)}
+
     return {
-        "cohorts": {
-            name: {
-                "cases": len(cases),
-                "patients": len({patients.of[case] for case in cases}),
-                "strata": {
-                    stratum: count
-                    for number, stratum in enumerate(scorer.strata)
-                    if (count := sum(case.stratum == number for case in cases))
-                },
-            }
-            for name, cases in cohorts.items()
-        },
+        "cohorts": {name: counts(cases) for name, cases in cohorts.items()},
         "left_out": [{"table": table, "reason": reason, "cases": count} for (table, reason), count in reasons.items()],
     }
 

@@ -1,4 +1,4 @@
-"""A study's metrics.json: all that its report says."""
+"""Builds a study's metrics.json, which holds everything that its report says."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -8,14 +8,14 @@ import numpy as np
 from locum import __version__
 from locum.cohort.table import LeftOut, Row
 from locum.evidence.estimates import Outcomes
+from locum.study.budget import Budget
 from locum.study.comparisons import lead_recovered, reach_verdict
 from locum.study.crossvalidation import Trained
 from locum.study.figures import INTERVALS, describe_cases, describe_chart, describe_scores, describe_subgroups
-from locum.study.planner import Plan
 from locum.study.shortcuts import find_shortcuts
 from locum.study.study import Study
-from locum.tasks.arms import Arm, Stage
 from locum.tasks.contract import Chart, Json
+from locum.tasks.stages import Arm, SavedNetwork, Stage
 from locum.training.processes import describe_hardware
 
 CURVE_POINTS = 25  # For each stage.
@@ -34,25 +34,24 @@ LEARNING = Chart(
 
 
 def describe_study(
-    study: Study, plan: Plan, trained: Trained, outcomes: Mapping[Arm, Outcomes], comparisons: Mapping[str, Json]
+    study: Study, budget: Budget, trained: Trained, outcomes: Mapping[Arm, Outcomes], comparisons: Mapping[str, Json]
 ) -> Json:
-    experiment, scorer = study.experiment, study.experiment.scorer
-    findings = describe_scores(study.task, experiment.title, scorer, {arm.name: each for arm, each in outcomes.items()})
-    if curves := {arm.name: _learning_curve(arm, trained) for arm in study.arms if arm.stage.epochs}:
+    """Build metrics.json, apart from the saved model and the plan."""
+    data, scorer, main = study.experiment.data, study.scorer(), study.experiment.main_arm
+    title, cases = study.task.predictor(main.config).title, data.cohorts[main.cohort]
+    findings = describe_scores(study.task_name, title, scorer, {arm.name: each for arm, each in outcomes.items()})
+    if curves := {arm.name: _learning_curve(arm, trained) for arm in study.arms if _chain(arm.stage)}:
         findings["charts"].append(describe_chart(LEARNING, curves))
-    main_cohort = experiment.main_cohort
-    on_main_cohort = {arm.name: each for arm, each in outcomes.items() if arm.cohort == main_cohort}
-    notes = list(experiment.notes)
+    on_main_cohort = {arm.name: each for arm, each in outcomes.items() if arm.cohort == main.cohort}
+    notes = list(data.notes)
     if copies := len(study.splits.patients.copies):
-        notes.append(
-            f"{copies} case(s) show the same image as a case of another patient id, and were kept in its fold."
-        )
+        notes.append(f"{copies} case(s) show the same image as a case of another patient id, and share its fold.")
     if noticed := len(reading_notices(study)):
         notes.append(f"Reading gave {noticed} notice(s), which cases.html lists.")
-    cases, patients = experiment.cohorts[main_cohort], study.splits.patients.of
-    tested = {main_cohort: cases} if experiment.has_test_set else {}
+    used = study.splits.used(study.stages)
+    tested = {main.cohort: cases} if data.has_test_set or not used else {}
     return findings | {
-        "shortcuts": find_shortcuts(cases, patients) if scorer.strata_are_labels else None,
+        "shortcuts": None if cases[0].label is None else find_shortcuts(cases, study.splits.patients.of),
         "design": _design(study),
         "spread_over": _spread_over(study),
         "verdict": asdict(reach_verdict(study, comparisons)),
@@ -61,46 +60,44 @@ def describe_study(
         "arm_details": {
             arm.name: {
                 "description": arm.description,
-                "cases": len(experiment.cohorts[arm.cohort]),
-                "steps": [plan.steps[stage] for stage in _chain(arm.stage) if stage.epochs],
+                "cases": len(data.cohorts[arm.cohort]),
+                "steps": [budget.steps[stage] for stage in _chain(arm.stage)],
                 "training_seconds": round(sum(trained.records[stage][0].seconds for stage in _chain(arm.stage))),
             }
             for arm in study.arms
         },
-        "subgroups": describe_subgroups(
-            study.settings.subgroups, experiment.cohorts[main_cohort], on_main_cohort, scorer
-        ),
-        **describe_cases({**study.splits.used(study.stages), **tested}, study.splits.patients, left_out(study), scorer),
+        "subgroups": describe_subgroups(study.settings.subgroups, cases, on_main_cohort, scorer),
+        **describe_cases({**used, **tested}, study.splits.patients, left_out(study)),
         "notes": notes,
-        "methods": _methods(study, plan, trained, bool(comparisons)),
+        "methods": _methods(study, budget, trained, bool(comparisons)),
     }
 
 
 def left_out(study: Study) -> list[LeftOut]:
-    """The task's own list, and the scans that no fold could train on."""
-    used = {case for cases in study.splits.used(study.stages).values() for case in cases}
-    offered = dict.fromkeys(
-        case for stage in study.stages for name in stage.cohorts for case in study.splits.cohorts[name]
-    )
+    """List the rows that the task left out, those that no fold could train on, and those that no arm has a use for."""
+    data, used = study.experiment.data, {case for cases in study.splits.used(study.stages).values() for case in cases}
+    offered = dict.fromkeys(case for stage in study.stages for name in stage.cohorts for case in data.cohorts[name])
     reason = ("the unlabelled cases", "the patient is also a labelled one")
-    if study.experiment.has_test_set:
-        reason = ("training", "the patient is also in the test set")
-    return study.experiment.left_out + [LeftOut(case.row, *reason) for case in offered if case not in used]
+    reason = ("training", "the patient is also in the test set") if data.has_test_set else reason
+    scored = {case.row for arm in study.experiment.arms for case in data.cohorts[arm.cohort]}
+    in_use = scored | {case.row for case in offered}
+    rows = dict.fromkeys(case.row for cases in data.cohorts.values() for case in cases)
+    return [
+        *data.left_out,
+        *(LeftOut(case.row, *reason) for case in offered if case not in used),
+        *(LeftOut(row, "the cases", "no arm of this run uses it") for row in rows if row not in in_use),
+    ]
 
 
 def reading_notices(study: Study) -> list[tuple[Row, str, str]]:
-    """With each one's row and column."""
-    scans = (
-        (case.row, *each)
-        for cases in study.experiment.cohorts.values()
-        for case in cases
-        for each in case.signatures.items()
-    )
+    """List what had to be decided in reading each scan, with its row and column."""
+    cases = (case for cohort in study.cohorts.values() for case in cohort)
+    scans = ((case.row, *each) for case in cases for each in case.signatures.items())
     return list(dict.fromkeys((row, column, notice) for row, column, scan in scans for notice in scan.stats.notices))
 
 
-def _chain(stage: Stage) -> list[Stage]:
-    return [*(_chain(stage.start) if stage.start else []), stage]
+def _chain(stage: Stage | SavedNetwork | None) -> list[Stage]:
+    return [*_chain(stage.start), stage] if isinstance(stage, Stage) else []
 
 
 def _learning_curve(arm: Arm, trained: Trained) -> tuple[np.ndarray, np.ndarray]:
@@ -123,23 +120,25 @@ def _design(study: Study) -> str:
 
 
 def _spread_over(study: Study) -> str | None:
-    """What training's randomness is seen across."""
+    """Name the units across which the randomness of training can be seen."""
     return "folds" if study.splits.folds > 1 else "repeats" if study.settings.repeats > 1 else None
 
 
-def _methods(study: Study, plan: Plan, trained: Trained, has_comparisons: bool) -> str:
-    steps = ", ".join(dict.fromkeys(f"{stage.stream} {count:,}" for stage, count in plan.steps.items() if count))
+def _methods(study: Study, budget: Budget, trained: Trained, has_comparisons: bool) -> str:
+    steps = "; ".join(f"{stage.label}: {count:,}" for stage, count in budget.steps.items())
     sentences = [
         f"Models were trained with Locum {__version__} ({study.settings.preset} preset, seed {study.settings.seed}) on"
         f" {describe_hardware(study.fabric)}.",
-        study.experiment.methods(study.stages),
+        study.experiment.methods,
+        *dict.fromkeys(stage.methods for stage in study.stages),
+        "The plan's table gives every setting.",
         *dict.fromkeys(note for records in trained.records.values() for each in records for note in each.notes),
     ]
     if getattr(study.settings, "teacher_model", None):
         sentences.append("The teacher was the first network of a saved model, unchanged. It had seen no test scan.")
     if steps:
         sentences.append(f"The number of steps was fixed before training ({steps}).")
-    if study.experiment.has_test_set:
+    if study.experiment.data.has_test_set:
         sentences += [f"Figures come from {_design(study)}. No stage saw one of its patients.", INTERVALS]
     elif study.splits.tests:
         sentences += [
@@ -153,4 +152,4 @@ def _methods(study: Study, plan: Plan, trained: Trained, has_comparisons: bool) 
             f"A difference between arms counted only if {TESTS[_spread_over(study)]} gave p < 0.05. Comparisons other"
             " than the student's were adjusted by Holm's method."
         )
-    return " ".join(sentences)
+    return " ".join(filter(None, sentences))

@@ -1,71 +1,87 @@
-"""What makes a run that run: its data and settings, and not its arms, fold or device."""
+"""Identifies a run by its code, settings and data, so that a changed one is never resumed."""
 
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from locum import __version__
+import locum
 from locum.cohort.patients import Case
 from locum.cohort.table import normalised_name, normalised_value
 from locum.errors import InputError, quoted_list
 from locum.images.masks import read_mask
 from locum.images.signature import content_digest
+from locum.preprocessing.planner import flattened
 from locum.progress import Progress
 from locum.study.study import Study
-from locum.tasks.contract import Experiment, Json
+from locum.tasks import task_modules
+from locum.tasks.contract import Dataset, Json
 from locum.tasks.settings import StudySettings, flag
 from locum.training.weights import is_local, weights_file
 
-FREE = ("table", "out", "arms", "fold", "device", "precision", "cache", "subgroups", "init")
+MAY_CHANGE = {"table", "out", "arms", "fold", "device", "precision", "cache", "subgroups", "init", "dry_run"}
 DIGITS = 20
-Contents = dict[Case, dict[str, str]]
 
 
-def read_contents(experiment: Experiment, progress: Progress) -> Contents:
-    """For each case, a digest of every cell that training or scoring reads. A file counts by what is in it."""
+def read_contents(data: Dataset, progress: Progress) -> dict[Case, dict[str, str]]:
+    """Give each case a digest of every cell that training or scoring reads. A file counts by its content."""
 
-    def look(case: Case) -> dict[str, str]:
-        row, read = case.row, experiment.also_reads
-        found = {column: row[column] for column in (*read.masks, *read.files, *read.cells) if column and row[column]}
-        for column in found.keys() - set(read.cells):
-            with suppress(InputError, OSError):  # The survey passed, so this is another table's column of that name.
+    def digests(case: Case) -> dict[str, str]:
+        row, columns = case.row, (*data.mask_columns, *data.file_columns, *data.text_columns)
+        found = {column: row[column] for column in columns if column and row[column]}
+        for column in found.keys() - set(data.text_columns):
+            with suppress(InputError, OSError):  # The data were checked, so this is another table's column.
                 path = row.path(column)
-                found[column] = content_digest(read_mask(path)) if column in read.masks else _file_digest(path)
+                found[column] = content_digest(read_mask(path)) if column in data.mask_columns else _file_digest(path)
         found |= {column: each.content for column, each in case.signatures.items()}
         return {normalised_name(column): sha256(text.encode()).hexdigest()[:DIGITS] for column, text in found.items()}
 
-    cases = list(dict.fromkeys(case for cohort in experiment.cohorts.values() for case in cohort))
-    return dict(zip(cases, progress.in_parallel("Fingerprinting", look, cases), strict=True))
+    cases = list(dict.fromkeys(case for cohort in data.cohorts.values() for case in cohort))
+    return dict(zip(cases, progress.in_parallel("Hashing the cases", digests, cases), strict=True))
 
 
 def _file_digest(path: Path) -> str:
     return sha256(path.read_bytes()).hexdigest()
 
 
+def code_digest(task: str) -> str:
+    """Give a checksum of the source of Locum and of the task, which may be another package's."""
+    own = Path(import_module(task_modules()[task]).__file__ or "")
+    folders = [Path(locum.__file__).parent, *[own.parent] * (own.stem == "__init__")]
+    files = {own, *(file for folder in folders for file in folder.rglob("*.py"))}
+    return sha256(b"".join(sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files))).hexdigest()[:12]
+
+
 def identify_settings(task: str, settings: StudySettings) -> Json:
+    """Give the code and the settings by the names that a message about a change would use."""
+
     def plain(name: str, value: Any) -> Any:
-        if name.endswith(("weights", "model")) and value and is_local(str(value)) and weights_file(value).is_file():
-            return f"a file with the checksum {_file_digest(weights_file(value))[:8]}"
+        if name.endswith(("weights", "model")) and is_local(str(value)) and weights_file(str(value)).is_file():
+            return f"a file with the checksum {_file_digest(weights_file(str(value)))[:8]}"
         return "a table" if isinstance(value, Path) else value
 
-    given = settings.model_dump(by_alias=True, exclude=set(FREE))
-    named = {flag(name): plain(name, value) for name, value in given.items()}
-    return json.loads(json.dumps({"Locum's version": __version__, "The task": task} | named))
+    given = {flag(name): value for name, value in settings.model_dump(by_alias=True, exclude=MAY_CHANGE).items()}
+    given |= {".".join(path): value for path, value in flattened(given.pop("--plan"), ("plan",))}
+    code = {"Locum's version": locum.__version__, "The checksum of the code": code_digest(task), "The task": task}
+    return json.loads(json.dumps(code | {name: plain(name, value) for name, value in given.items()}))
 
 
-def identify_data(study: Study, contents: Contents) -> Json:
+def identify_data(study: Study) -> Json:
+    """List each cohort's cases in order, with their contents, patient ids and labels."""
+
     def of(case: Case) -> Json:
         fold = {"fold": study.splits.fold(case)} if study.settings.split_by else {}
-        return contents[case] | fold | {"patient id": normalised_value(case.row.patient), "label": case.stratum}
+        label = case.stratum.name if case.has_reference else None
+        return {**study.cache.contents[case], **fold, "patient id": normalised_value(case.row.patient), "label": label}
 
-    return {name: [[case.row.case, of(case)] for case in cases] for name, cases in study.experiment.cohorts.items()}
+    return {name: [[case.row.case, of(case)] for case in cases] for name, cases in study.cohorts.items()}
 
 
 def require_same(out: Path, earlier: Json, now: Json) -> None:
-    """`now` may hold the settings alone."""
+    """Refuse to resume a run whose identity has changed, and name the changes. `now` may hold the settings alone."""
     differences = list(_changed_settings(earlier["settings"], now["settings"]))
     if "data" in now and not differences:
         differences = list(dict.fromkeys(_changed_data(earlier["data"], now["data"])))
@@ -79,9 +95,9 @@ def _changed_settings(earlier: Json, now: Json) -> Iterator[str]:
     def shown(value: Any) -> str:
         return "not given" if value in (None, []) else ",".join(map(str, value)) if isinstance(value, list) else value
 
-    for name in ["The task"] if earlier["The task"] != now["The task"] else now:
-        if earlier.get(name) != now[name]:
-            yield f"{name} was {shown(earlier.get(name))}, and is now {shown(now[name])}."
+    for name in ["The task"] if earlier["The task"] != now["The task"] else earlier | now:
+        if earlier.get(name) != now.get(name):
+            yield f"{name} was {shown(earlier.get(name))}, and is now {shown(now.get(name))}."
 
 
 def _changed_data(earlier: Json, now: Json) -> Iterator[str]:

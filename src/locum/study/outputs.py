@@ -1,4 +1,4 @@
-"""What each arm made of its test cases, stored a few cases to a file as soon as it is known."""
+"""Scores each arm's test cases through its predictor, and stores the outputs a few cases to a file."""
 
 import base64
 import io
@@ -16,43 +16,40 @@ from pydantic import ConfigDict, TypeAdapter
 from locum.cohort.output import file_stem
 from locum.cohort.patients import Case
 from locum.files import file_lock, read_checksummed, stored_checksum, write_checksummed
-from locum.networks.arrays import as_function
 from locum.study.splits import Split
 from locum.study.stages import Networks, stage_file
 from locum.study.study import Study
-from locum.tasks.arms import Arm
+from locum.tasks.stages import Arm, Stage
 from locum.training.hardware import handle_oom
 
 CASES_PER_FILE = 8
 
 
 def score_arm(study: Study, arm: Arm, split: Split) -> None:
-    """The processes deal out the files between them, so each case is scored once."""
-    networks, fabric = Networks(study, split), study.fabric
-    for path, cases in list(_parts(study, arm, split))[fabric.global_rank :: fabric.world_size]:
+    """Run the arm's predictor on the split's test cases. The processes share out the files between them."""
+    networks, fabric, predictor = Networks(study, split), study.fabric, study.task.predictor(arm.config)
+    for path, cases in list(_files(study, arm, split))[fabric.global_rank :: fabric.world_size]:
         with file_lock(path.with_suffix(".lock")), handle_oom():
             if read_checksummed(path) is None:
-                outputs = study.experiment.outputs(arm, as_function(networks[arm.stage]), cases)
-                write_checksummed(path, zlib.compress(json.dumps(list(outputs), default=_encoded).encode(), 1))
+                outputs = [predictor.assess(arm.infer(predictor, case, networks.of(arm))) for case in cases]
+                write_checksummed(path, zlib.compress(json.dumps(outputs, default=_encoded).encode(), 1))
 
 
 def read_outputs(study: Study, arm: Arm, split: Split) -> dict[Case, Any] | None:
-    """None unless all are there."""
+    """Read what `score_arm` stored, or give None if any of it is missing or damaged."""
     outputs: dict[Case, Any] = {}
-    for path, cases in _parts(study, arm, split):
+    for path, cases in _files(study, arm, split):
         if (content := read_checksummed(path)) is None:
             return None
         plain = json.loads(zlib.decompress(content), object_hook=_decoded)
-        outputs |= zip(cases, _adapter(study.experiment.output_type).validate_python(plain), strict=True)
+        outputs |= zip(cases, _adapter(study.scorer(arm).output_type).validate_python(plain), strict=True)
     return outputs
 
 
-def _parts(study: Study, arm: Arm, split: Split) -> Iterator[tuple[Path, Sequence[Case]]]:
-    """The names hold the network's checksum, so a stage that is trained again is scored again."""
-    cases = study.splits.test(arm.cohort, split) if study.splits.tests else study.experiment.validation_cases()
-    name = (
-        f"{split.repeat}-{split.fold}-{file_stem(arm.name)}-{stored_checksum(stage_file(study, arm.stage, split))[:12]}"
-    )
+def _files(study: Study, arm: Arm, split: Split) -> Iterator[tuple[Path, Sequence[Case]]]:
+    """Yield each file with its cases. Its name has the network's checksum, so a retrained stage is scored again."""
+    cases, name = study.test_cases(arm, split), f"{split.repeat}-{split.fold}-{file_stem(arm.name)}"
+    name += f"-{stored_checksum(stage_file(study, arm.stage, split))[:12]}" if isinstance(arm.stage, Stage) else ""
     for start in range(0, len(cases), CASES_PER_FILE):
         yield study.work / "outputs" / name / str(start), cases[start : start + CASES_PER_FILE]
 

@@ -24,7 +24,7 @@ def find_shortcuts(cases: Sequence[Case], patients: Mapping[Case, int]) -> Json:
     sites = np.array([normalised_value(case.row[SITE]) for case in cases])
     features = {name: values.reshape(len(cases), -1) for name, values in features.items() if columns}
     features[SITE] = (sites[:, None] == np.unique(sites)).astype(float)
-    labels, people = np.array([case.stratum for case in cases]), np.array([patients[case] for case in cases])
+    labels, people = np.array([case.label for case in cases]), np.array([patients[case] for case in cases])
     aucs = shortcut_aucs(features, labels, people)
     found = {name: each for name, each in aucs.items() if each["value"] is not None and each["low"] > 0.5}
     return {"found": bool(found), "summary": _summary(aucs, found), "auc": aucs}

@@ -1,5 +1,6 @@
-"""Who may be trained on, and who is tested, in each fold. Stages get their cases from here and nowhere else."""
+"""Decides who is trained on and who is tested in each fold. Stages get their cases from here and nowhere else."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,9 +9,9 @@ import numpy as np
 from locum.cohort.folds import assign_folds, folds_by
 from locum.cohort.patients import Case, Patients, link_patients
 from locum.errors import InputError
-from locum.tasks.arms import Stage
-from locum.tasks.contract import Cohorts, Experiment, Scorer
+from locum.tasks.contract import Cohorts, Experiment
 from locum.tasks.settings import StudySettings
+from locum.tasks.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Splits:
+    """The folds of every repeat of the cross-validation."""
+
     cohorts: Cohorts
     patients: Patients
     folds: int  # 1 with a test set.
@@ -30,26 +33,26 @@ class Splits:
 
     @classmethod
     def of(cls, experiment: Experiment, settings: StudySettings) -> "Splits":
-        """The folds follow from the data and the seed alone, whichever arms are trained."""
-        cohorts = experiment.cohorts
+        """Assign the folds. They follow from the data and the seed alone, whichever arms are trained."""
+        cohorts, has_test_set = experiment.data.cohorts, experiment.data.has_test_set
         everyone = list(dict.fromkeys(case for cohort in cohorts.values() for case in cohort))
         patients = link_patients(everyone, ids_span_tables=not settings.separate_patients)
-        names = {arm.cohort for arm in experiment.arms.values() if not arm.variant_of}
+        names = {arm.cohort for arm in experiment.arms if not arm.variant_of}
         scored = {name: cases for name, cases in cohorts.items() if name in names}
         values, placed = list[str](), dict[int, int]()
         if settings.split_by:
-            table = cohorts[experiment.main_cohort][0].row.table
+            table = cohorts[experiment.main_arm.cohort][0].row.table
             own = [case for cases in scored.values() for case in cases if case.row.table == table]
             values, placed = folds_by(settings.split_by, own, everyone, patients)
-        folds = 1 if experiment.has_test_set else len(values) or settings.folds
+        folds = 1 if has_test_set else len(values) or settings.folds
         if (settings.fold or 0) >= folds:
             raise InputError(f"--fold {settings.fold} is not in this study, whose folds are 0 to {folds - 1}.")
         fold_of = [
             assign_folds(scored.values(), patients, folds, np.random.default_rng([settings.seed, repeat]), placed)
             for repeat in range(settings.repeats)
         ]
-        splits = cls(cohorts, patients, folds, folds > 1 or experiment.has_test_set, fold_of, values)
-        splits._require_enough(scored, experiment.scorer)
+        splits = cls(cohorts, patients, folds, folds > 1 or has_test_set, fold_of, values)
+        splits._require_enough(scored)
         return splits
 
     @property
@@ -72,7 +75,7 @@ class Splits:
         return {name: list(filter(is_allowed, self.cohorts[name])) for name in stage.cohorts}
 
     def used(self, stages: Iterable[Stage], folds: int | None = None) -> Cohorts:
-        """The cases that these stages train on in any fold, or in the first so many."""
+        """Give the cases that these stages train on in any fold, or in the first so many folds."""
         used: dict[str, dict[Case, None]] = {}
         for stage in stages:
             for split in self.all[: folds or self.folds]:
@@ -84,16 +87,18 @@ class Splits:
         for stage in stages:
             if not all(self.training(stage, split)[stage.cohorts[0]] for split in self.all):
                 raise InputError(
-                    f"No case is left for the stage '{stage.name}': each is too small, or is of a patient who is tested"
-                    " (by id or by image). Give other patients' scans or, if equal ids are a coincidence,"
+                    f"No case is left for the stage '{stage.label}': each is too small, or is of a patient who is"
+                    " tested (by id or by image). Give other patients' scans or, if equal ids are a coincidence,"
                     " --separate-patients."
                 )
 
-    def _require_enough(self, scored: Cohorts, scorer: Scorer) -> None:
+    def _require_enough(self, scored: Cohorts) -> None:
         problems = []
         for title, cohort in scored.items():
-            strata = {name: [case for case in cohort if case.stratum == at] for at, name in enumerate(scorer.strata)}
-            for name, cases in strata.items() if scorer.strata_are_labels else [(title, cohort)]:
+            groups = defaultdict(list)
+            for case in cohort:  # Every class needs patients in every fold.
+                groups[title if case.label is None else case.stratum.name].append(case)
+            for name, cases in groups.items():
                 people = len({self.patients.of[case] for case in cases})
                 reached = min(len({self.fold(case, repeat) for case in cases}) for repeat in range(len(self.fold_of)))
                 if (people < self.folds and not self.names) or reached < min(2, self.folds):

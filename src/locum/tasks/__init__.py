@@ -1,4 +1,4 @@
-"""The tasks. A new one is a module with a `TASK`, and a line here or among another package's entry points."""
+"""The registry of tasks. A task is a module with a `TASK`, named here or in another package's entry points."""
 
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -6,13 +6,8 @@ from importlib.metadata import entry_points
 from locum.errors import InputError, suggestion
 from locum.tasks.contract import Task
 
-TASKS = {
-    "classify": "locum.tasks.classify",
-    "segment": "locum.tasks.segment",
-    "anomaly": "locum.tasks.anomaly",
-    "match": "locum.tasks.match",
-    "pretrain": "locum.tasks.classify.pretraining",
-}
+TASKS = {name: f"locum.tasks.{name}" for name in ("classify", "segment", "anomaly", "match")}
+TASKS["pretrain"] = "locum.tasks.classify.pretrain"
 
 
 def task_modules() -> dict[str, str]:
@@ -20,7 +15,7 @@ def task_modules() -> dict[str, str]:
 
 
 def add_task(name: str, module: str) -> None:
-    """Makes the `TASK` of an importable module known by this name, until Python exits."""
+    """Register the `TASK` of the importable `module` under `name`, until Python exits. See `locum.extend`."""
     if TASKS.setdefault(name, module) != module:
         raise InputError(f"There is a task '{name}' already. Choose another name.")
 
@@ -28,7 +23,5 @@ def add_task(name: str, module: str) -> None:
 def find_task(name: str) -> Task:
     known = TASKS if name in TASKS else task_modules()
     if name not in known:
-        raise InputError(
-            f"There is no task '{name}'. {suggestion(name, known)} If it is another package's, install that."
-        )
+        raise InputError(f"There is no task '{name}'. {suggestion(name, known)} If a package has it, install that.")
     return import_module(known[name]).TASK

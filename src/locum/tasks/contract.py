@@ -1,33 +1,85 @@
-"""What a task supplies. It knows nothing of folds, devices, checkpoints or HTML."""
+"""What a task supplies. A task knows nothing of folds, devices, checkpoints or HTML.
+
+A study calls `read_data`, `make_plan` and `experiment` in turn, and each gives a frozen record for the next.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from locum.errors import InputError
+from locum.preprocessing.plan import Plan, Section
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import nn
 
-    from locum.cohort.cache import Cache
+    from locum.cohort.cache import Cache, Recipe
     from locum.cohort.patients import Case
     from locum.cohort.table import LeftOut, Row
     from locum.errors import Problems
     from locum.evidence.estimates import Results
     from locum.images.scan import Scan
+    from locum.inference.sliding_window import Network
+    from locum.preprocessing.fingerprint import Fingerprint
+    from locum.preprocessing.planner import Planner
     from locum.progress import Progress
-    from locum.tasks.arms import Arm, Stage
     from locum.tasks.settings import StudySettings
-    from locum.training.loop import TrainSpec
+    from locum.tasks.stages import Arm
 
-Network = Callable[..., Sequence["np.ndarray"]]
 Cohorts = Mapping[str, Sequence["Case"]]
 Json = dict[str, Any]
+
+
+class ModelConfig(Section):
+    """Everything that a saved model's prediction depends on, apart from its weights. It holds no id or path."""
+
+    operating_point: Any = None  # A section of the thresholds that `Scorer.fit` chose, if the task has any.
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """The model that `--teacher-model` names."""
+
+    config: Any
+    arm: str
+    weights: Path | None  # Its first network, if it has any.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    """The cases of a study, sorted into the cohorts that its stages train on and its arms are scored on."""
+
+    cohorts: Cohorts
+    fingerprint: Fingerprint
+    left_out: Sequence[LeftOut] = ()
+    notes: Sequence[str] = ()
+    # Besides its scans, these columns make a case what it is. A change in them is noticed by the cache and on resuming.
+    mask_columns: Sequence[str | None] = ()
+    file_columns: Sequence[str | None] = ()
+    text_columns: Sequence[str | None] = ()
+    has_test_set: bool = False  # If set, the scored cohort is tested as a whole, in place of folds.
+    notice: str = ""  # What a reader must know before any figure.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """What one study trains and scores."""
+
+    data: Dataset
+    arms: Sequence[Arm]
+    recipe: Callable[[Case], Recipe | None]  # Says how a case is preprocessed into the cache, if it is.
+    methods: str = ""  # The sentences of the methods paragraph that hold for every arm.
+    # With `--folds 1`, these cases are kept out of training, so the operating point can be chosen on them.
+    validation_cases: Callable[[Cache], Sequence[Case]] = lambda cache: []
+
+    @property
+    def main_arm(self) -> Arm:
+        return next((arm for arm in self.arms if arm.name == "baseline"), self.arms[0])
 
 
 @dataclass(frozen=True)
@@ -42,130 +94,49 @@ class Chart:
     markers: bool = False
 
 
-@dataclass(frozen=True)
-class Tested:
-    """What an arm made of a case that it never saw."""
-
-    case: Case
-    output: Any
-    decision: Json
-    network: Network | None  # Only the saved model's networks are kept.
-
-
-@dataclass(frozen=True)
-class Columns:
-    """What a task reads of a row besides its scans. A change in any makes it another case."""
-
-    masks: Sequence[str | None] = ()
-    files: Sequence[str | None] = ()
-    cells: Sequence[str | None] = ()
-
-
 class Scorer(ABC):
-    """Turns networks' outputs into results and figures, in NumPy."""
+    """Turns what `Predictor.assess` gave for each case into results and metrics."""
 
     metric_names: Mapping[str, str]  # The first is the main metric, of which more is better.
     metric_notes: str
-    strata: Sequence[str] = ("cases",)  # The name of each `Case.stratum`.
-    strata_are_labels = False  # If so, every fold needs each, and they must not be guessable without the anatomy.
+    output_type: Any  # What `Predictor.assess` gives: an array, a number, or a list or dataclass of those.
 
     @property
     def main_metric(self) -> str:
         return next(iter(self.metric_names))
 
-    def fit(self, cases: Sequence[Case], outputs: Sequence[Any] | None) -> Json:
-        """Chooses thresholds and the like on held-out outputs. With None, gives defaults for these training cases."""
-        return {}
+    def fit(self, cases: Sequence[Case], outputs: Sequence[Any] | None) -> Section | None:
+        """Choose the operating point on held-out outputs. With none, give a default for these training cases."""
+        return None
 
     @abstractmethod
-    def results(self, cases: Sequence[Case], outputs: Sequence[Any], decision: Json) -> Results:
-        """Under a decision from `fit`. Columns with one value for each case go in out_of_fold.csv."""
+    def results(self, cases: Sequence[Case], outputs: Sequence[Any], operating_point: Any) -> Results:
+        """Give named arrays with a row for each case. Those with one axis become columns of out_of_fold.csv."""
 
     @abstractmethod
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
-        """Every metric, for each row of weights."""
-
-    def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:
-        return {}
+        """Compute each metric once for each row of `weights` (resamples × cases), so that a bootstrap is one call."""
 
     @abstractmethod
     def errors(self, results: Results) -> np.ndarray:
-        """How wrong each case is."""
+        """Say how wrong each case is, so that cases can be ranked."""
+
+    def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:
+        """Give the x and y values of each of the task's curves."""
+        return {}
 
     def caption(self, result: Mapping[str, Any]) -> str:
-        """One case's result in a line, under its picture."""
+        """Describe one case's result in a line, to go under its picture."""
         return ""
 
     def independent_tests(self, first: Results, second: Results) -> Mapping[str, float]:
-        """Further p-values for the main metric, which hold only where each patient has one case."""
+        """Give further p-values for the main metric, of tests that need each patient to have one case."""
         return {}
-
-
-class Experiment(ABC):
-    """A task bound to one study's settings and data."""
-
-    title: str
-    helper = "teacher"  # What the student has and the baseline lacks.
-    has_test_set = False  # If so, the scored cohort is tested whole, in place of folds.
-    ensembles = True  # Whether the folds' networks can be averaged. If not, the first fold's is saved.
-    notice = ""  # What a reader must know before any figure.
-    also_reads = Columns()
-    output_type: type  # Of `outputs`: an array, a number, or a dataclass of such.
-    picture_notes = ""
-    cohorts: Cohorts
-    left_out: list[LeftOut]
-    notes: list[str]
-    arms: Mapping[str, Arm]
-    scorer: Scorer
-
-    @property
-    def main_cohort(self) -> str:
-        return self.arms.get("baseline", next(iter(self.arms.values()))).cohort
-
-    @abstractmethod
-    def prepare(self, stages: Sequence[Stage], cache: Cache, progress: Progress) -> None:
-        """Fetches the weights and fills the cache that these stages need."""
-
-    @abstractmethod
-    def network(self, stage: Stage) -> nn.Module:
-        """The stage's result, before any training."""
-
-    @abstractmethod
-    def lesson(self, stage: Stage, training: Cohorts, trained: Mapping[Stage, nn.Module]) -> TrainSpec:
-        """`training` holds only cases that the stage may see, and `trained` the networks of the stages it needs."""
-
-    def validation_cases(self) -> Sequence[Case]:
-        """Those that a study with one fold keeps out of training, and so can set its thresholds on."""
-        return []
-
-    @abstractmethod
-    def outputs(self, arm: Arm, network: Network, cases: Sequence[Case]) -> Sequence[Any]:
-        """What the scorer needs of each case."""
-
-    def gallery(self, count: int, *, is_saved: bool) -> Mapping[int, str]:
-        """Which of an arm's cases to picture, by rank from the worst, each with a word on why."""
-        return {}
-
-    def illustrate(self, arm: Arm, tested: Tested) -> np.ndarray:
-        """An RGB picture, from 0 to 1. A task with a gallery needs it."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def describe_model(self, arm: Arm, decision: Json) -> Json:
-        """All that `Task.predictor` and `Task.network` need. It holds no id or path."""
-
-    def choices(self, stages: Sequence[Stage]) -> Json:
-        """What the preset and the data decided, for the plan."""
-        return {}
-
-    @abstractmethod
-    def methods(self, stages: Sequence[Stage]) -> str:
-        """The task's part of the methods paragraph."""
 
 
 @dataclass(frozen=True)
 class DynamicAxis:
-    """An axis of a network's input that may have any multiple of this length."""
+    """An axis of a network's input whose length may be any multiple of this."""
 
     multiple: int = 1
 
@@ -173,56 +144,80 @@ class DynamicAxis:
 Shape = Sequence[int | DynamicAxis]
 
 
+@dataclass(frozen=True, eq=False)
+class Inference:
+    """What the networks made of one row, before any threshold. Each task adds its own fields."""
+
+    row: Row
+    scans: Mapping[str, Scan]  # By column, as they were read.
+
+
 @dataclass(frozen=True)
-class Prediction:
-    cells: Json  # Of predictions.csv, with files as `Path`s.
-    scans: Mapping[str, Scan]  # As they were read, by column.
-    warnings: Sequence[str] = ()
+class Gallery:
+    """Which cases cases.html pictures. `ranks` maps an arm's number of cases to ranks from the worst, with headings."""
+
+    notes: str = ""
+    ranks: Callable[[int], Mapping[int, str]] = lambda count: {}
+    every_arm: bool = False  # Otherwise only the saved arm is pictured.
 
 
 class Predictor(ABC):
-    """A saved model's pre- and post-processing, in NumPy around its networks."""
+    """A model's pre- and post-processing, in NumPy around its networks. Both test folds and users' cases use it."""
 
     title: str
-    reads: Sequence[str]
+    reads: Sequence[str]  # The columns that every row must have.
     may_read: Sequence[str] = ()
-    extras: Sequence[str] = ()  # Further maps that it writes if asked.
-    writes: Sequence[str]
-    answers: str  # The column that held the right answers in training.
-    scorer: Scorer
-    decision: Json
-    input_shapes: Sequence[Shape] = ()  # Of each array that a network is given. Without them it cannot be exported.
-    tolerates_bf16 = False  # If so, `auto` precision uses it where it is fast.
+    reference_column: str  # The column that held the labels or masks in training.
+    writes: Sequence[str]  # Its columns in predictions.csv.
+    extras: Sequence[str] = ()  # The further maps that it writes on request.
+    input_shapes: Sequence[Shape] = ()  # The shape of each array that a network takes. An export needs them.
+    tolerates_bf16 = False  # If set, `--precision auto` uses bf16 where that is fast.
+    gallery = Gallery()
 
     @abstractmethod
-    def predict(self, row: Row, networks: Sequence[Network], stem: Path | None, extras: Collection[str]) -> Prediction:
-        """Any files are named from `stem`."""
-
-    def has_answer(self, row: Row, answers: str) -> bool:
-        return bool(row[answers])
+    def infer(self, row: Row, networks: Sequence[Network], reference_column: str | None = None) -> Any:
+        """Read and preprocess a row, and run the networks. The `Inference` has the reference if its column is given."""
 
     @abstractmethod
-    def assess(self, row: Row, answers: str, networks: Sequence[Network]) -> tuple[Case, Any]:
-        """The case, with its answer from that column, and the output that the scorer needs."""
+    def to_cells(self, inference: Any, stem: Path | None, extras: Collection[str]) -> Json:
+        """Give the case's cells of predictions.csv, with any `warning`. Any files are named from `stem`."""
+
+    @abstractmethod
+    def assess(self, inference: Any) -> Any:
+        """Give what the scorer needs to know of an inference and its reference."""
+
+    def has_reference(self, row: Row, column: str) -> bool:
+        """Say whether a row of an external table can be scored."""
+        return bool(row[column])
+
+    def to_case(self, inference: Any, case: Case) -> Case:
+        """Add the stratum, and any label, to a case of an external table."""
+        return case
+
+    def illustrate(self, inference: Any) -> np.ndarray:
+        """Draw an RGB picture, from 0 to 1, of an inference and its reference. A predictor with a gallery needs it."""
+        raise NotImplementedError
 
 
-class Task(ABC):
-    """Imports its parts only when asked for them: the command line loads every task to list its options."""
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A record of the functions that make up a task. `Any` stands for the task's own subclass of the record named."""
 
     summary: str
     settings: type[StudySettings]
+    read_data: Callable[[Any, SavedModel | None, Problems, Progress], Dataset]  # It raises all the problems together.
+    make_plan: Callable[[Any, Any, Planner], Plan]  # From the settings and the dataset.
+    experiment: Callable[[Any, Any, Any], Experiment]  # From the settings, the dataset and the plan.
+    config: type[ModelConfig]
+    network: Callable[[Any], nn.Module]  # From a config, without trained weights.
+    predictor: Callable[[Any], Predictor]  # From a config.
+    scorer: Callable[[Any, Sequence[Case]], Scorer]  # From a config, and the cases that will be scored.
+    write_demo: Callable[[Path], tuple[Json, Path]] | None = None  # Gives a study's settings, and a table to predict.
+    helper: str = "teacher"  # The verdict's word for what the student has and the baseline lacks.
+    ensembles: bool = True  # Whether the folds' networks can be averaged. If not, only the first fold's is saved.
 
-    @abstractmethod
-    def experiment(self, settings: Any, problems: Problems, progress: Progress) -> Experiment:
-        """Reads and checks every table and scan, and raises these problems together with its own."""
 
-    @abstractmethod
-    def predictor(self, description: Json) -> Predictor: ...
-
-    @abstractmethod
-    def network(self, description: Json) -> nn.Module:
-        """A saved model's network, without its weights."""
-
-    def write_demo(self, folder: Path) -> tuple[Json, Path]:
-        """Writes phantoms. Gives the settings of a short study on them, and a table of new cases to predict."""
-        raise InputError("This task has no demo. Choose segment, classify, anomaly or match.")
+def lazy(package: str, name: str) -> Callable[..., Any]:
+    """Refer to `module.function` of a package, and import it at its first call. Help and exports load no PyTorch."""
+    module, function = name.split(".")
+    return lambda *arguments: getattr(import_module(f"{package}.{module}"), function)(*arguments)

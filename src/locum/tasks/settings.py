@@ -23,7 +23,7 @@ Weights = Annotated[str | None, BeforeValidator(lambda value: str(value) if isin
 
 
 def option(default: Any, placeholder: str, description: str, group: str, **limits: Any) -> Any:
-    """A setting with its help. `...` as the default makes it required."""
+    """Declare a setting, with its placeholder, text and group in `--help`. A default of `...` makes it required."""
     return Field(default, title=placeholder, description=description, json_schema_extra={"group": group}, **limits)
 
 
@@ -31,33 +31,43 @@ def flag(name: object) -> str:
     return "TABLE" if name == "table" else f"--{str(name).replace('_', '-')}"
 
 
+def _merged(tables: Any, newer: Any) -> Any:
+    if not (isinstance(tables, dict) and isinstance(newer, dict)):
+        return newer
+    return tables | {name: _merged(tables.get(name), value) for name, value in newer.items()}
+
+
 class StudySettings(BaseModel):
+    """The settings of every task. One that is left at None follows the preset or the data."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True)
 
-    table: Path = option(..., "TABLE", "CSV, TSV or XLSX, or an nnU-Net data set's folder.", "Data")
+    table: Path = option(..., "TABLE", "The cases: CSV, TSV, XLSX or an nnU-Net data set's folder.", "Data")
     out: Path = option(..., "RUN", "A new folder for the run.", "Study")
-    inputs: Names = option(..., "COLUMNS", "The scans that the clinic has.", "Data", min_length=1)
+    dry_run: bool = option(False, "", "Train nothing. Print the plan, and write it to RUN/study.toml.", "Study")
+    inputs: Names = option(..., "COLUMNS", "The columns of the scans that the clinic has.", "Data", min_length=1)
     subgroups: Names = option([], "COLUMNS", "Break the results down by these columns, such as site.", "Data")
     separate_patients: bool = option(False, "", "Equal patient ids in different tables are different people.", "Data")
-    keep_surround: bool = option(False, "", "Keep what is burned in around an ultrasound's sector.", "Preparation")
+    keep_surround: bool = option(False, "", "Keep the text around an ultrasound sector.", "Preprocessing")
     minutes: float | None = option(None, "N", "A wall-clock budget for the whole command.", "Study", gt=0)
-    steps: int | None = option(None, "N", "Steps for every stage, for a run that repeats exactly.", "Study", gt=0)
+    steps: int | None = option(None, "N", "Train every stage for this many steps.", "Study", gt=0)
     folds: int = option(5, "K", "Folds of cross-validation; 1 trains on every case and scores none.", "Study", ge=1)
     fold: int | None = option(None, "K", "Train only this fold, from 0, as one job of an array.", "Study", ge=0)
-    split_by: str | None = option(None, "COLUMN", "A fold for each value, such as a site or your own fold.", "Study")
-    repeats: int = option(1, "R", "Repeats of the cross-validation.", "Study", ge=1)
+    split_by: str | None = option(None, "COLUMN", "Make a fold of each value in this column, such as a site.", "Study")
+    repeats: int = option(1, "R", "How often the cross-validation is repeated.", "Study", ge=1)
     arms: Names = option([], "NAMES", "Train only these arms; 'all' adds every ablation.", "Study")
-    preset: Literal["default", "paper"] = option("default", "default|paper", "Networks and schedule.", "Study")
-    seed: int = option(0, "N", "Seeds the folds and the training.", "Study", ge=0)
-    device: str = option("auto", "NAME", "cpu, cuda, cuda:N or mps.", "Study")
-    precision: Literal["auto", "bf16", "fp32"] = option("auto", "bf16|fp32", "auto is bf16 where it is fast.", "Study")
-    plan_for: Literal["cpu", "gpu"] | None = option(
-        None, "cpu|gpu", "Size the work for this, if not the device.", "Study"
+    preset: Literal["default", "paper"] = option(
+        "default", "default|paper", "Locum's networks and schedule, or the paper's.", "Study"
     )
-    cache: Path | None = option(None, "DIR", "For prepared scans. Default: locum-cache, beside RUN.", "Study")
-    weights: Weights = option(None, "NAME|FILE|none", "Initial weights; only 'none' is random.", "Networks")
+    seed: int = option(0, "N", "The seed of the folds and the training.", "Study", ge=0)
+    device: str = option("auto", "NAME", "The device: auto, cpu, cuda, cuda:N or mps.", "Study")
+    precision: Literal["auto", "bf16", "fp32"] = option("auto", "bf16|fp32", "Auto uses bf16 if it is fast.", "Study")
+    plan_for: Literal["cpu", "gpu"] | None = option(None, "cpu|gpu", "The device to size the plan for.", "Study")
+    cache: Path | None = option(None, "DIR", "Preprocessed scans go here. Default: locum-cache, beside RUN.", "Study")
+    weights: Weights = option(None, "NAME|FILE|none", "The initial weights. Only 'none' gives random ones.", "Networks")
     teacher_weights: Weights = option(None, "NAME|FILE|none", "The teacher's initial weights.", "Networks")
-    learning_rate: float | None = option(None, "X", "For every stage.", "Networks", gt=0)
+    learning_rate: float | None = option(None, "X", "The learning rate of every stage.", "Networks", gt=0)
+    plan: dict[str, Any] = {}  # Overrides of the plan's fields, as nested tables. It has no option.
 
     @model_validator(mode="after")
     def _check_study(self) -> Self:
@@ -73,8 +83,13 @@ class StudySettings(BaseModel):
 
     @classmethod
     def gather(cls, given: Mapping[str, Any], config: Path | None = None) -> Self:
-        """Settings from a TOML file, overridden by those given. None means not given."""
-        values = (cls._read(config) if config else {}) | {key: val for key, val in given.items() if val is not None}
+        """Read the settings of a TOML file, and override them with those given. A value of None counts as not given."""
+        filed = cls._read(config) if config else {}
+        values = filed | {name: value for name, value in given.items() if value is not None}
+        if isinstance(filed.get("plan"), dict):
+            if values.get("preset") != filed.get("preset", values.get("preset")):
+                raise InputError(f"{config} spells out a plan, so --preset would not change it. Run --dry-run again.")
+            values["plan"] = _merged(filed["plan"], values["plan"])
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -92,6 +107,9 @@ class StudySettings(BaseModel):
                 beside = config.parent / value
                 if field.annotation in (Path, Path | None) or (name.endswith("weights") and beside.is_file()):
                     values[name] = beside
+        for table in values["plan"].values() if isinstance(values.get("plan"), dict) else ():
+            if isinstance(table, dict) and (beside := config.parent / str(table.get("weights"))).exists():
+                table["weights"] = str(beside)
         return values
 
     @classmethod
@@ -109,9 +127,9 @@ class StudySettings(BaseModel):
 
 
 class EncoderSettings(StudySettings):
-    """Of a task whose default network is built on one of timm's."""
+    """The settings of a task whose default network is built on a timm encoder."""
 
-    encoder: str | None = option(None, "NAME", "Any timm network, with its own weights unless --weights.", "Networks")
+    encoder: str | None = option(None, "NAME", "The timm encoder, with its own weights unless --weights.", "Networks")
     init: Path | None = option(None, "MODEL", "Start from what 'locum train pretrain' made.", "Networks")
 
     @model_validator(mode="after")
@@ -122,9 +140,9 @@ class EncoderSettings(StudySettings):
 
 
 class TeacherSettings(StudySettings):
-    """Of a task with a teacher."""
+    """The settings of a task with a teacher."""
 
-    teacher_model: Path | None = option(None, "MODEL", "A teacher that was trained on other patients.", "Teacher")
+    teacher_model: Path | None = option(None, "MODEL", "Use this model, of other patients, as the teacher.", "Teacher")
 
     def refuse_with_teacher_model(self, *names: str) -> None:
         if self.teacher_model and (given := [flag(name) for name in names if getattr(self, name)]):

@@ -1,1 +1,1 @@
-"""The one training loop, and the augmentation, losses and weights that go into it."""
+"""The training loop, with the augmentation, losses and initial weights that go into it."""

@@ -1,7 +1,4 @@
-"""Augments whole batches of batch × channels × slices × rows × columns, on their device.
-
-Whole scans are never mirrored or played backwards: the side of a lesion, or the order of frames, may be the label.
-"""
+"""Augments whole batches of batch × channels × slices × rows × columns, on their device."""
 
 import math
 from collections.abc import Sequence
@@ -10,113 +7,91 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-DEGREES = 30
-VOLUME_DEGREES = 180  # With a hundred patients, nothing else held off overfitting as well.
-SHIFT = 0.05  # Of the side.
-ZOOM = 0.1
-LOG_GAMMA = 0.4
-CONTRAST = 0.2
-# In standard deviations of the scan.
-BRIGHTNESS = 0.2
-SHADING = 0.4
-NOISE = 0.3
-SHADING_KNOTS = 6
-TILES = 8  # To a side.
-MOST_ERASED = 0.5
-PATCH_DEGREES = 20
-PATCH_ZOOM = 0.2
-PATCH_LOG_GAIN = 0.15
-PATCH_LOG_GAMMA = 0.25
-PATCH_SHADING = 0.02  # Of the signal. More would pass for a faint lesion.
-PATCH_NOISE = 0.05
-FADED_SHARE = 0.5  # Of the patches.
-MOST_FADING = 0.7  # Of a lesion's contrast.
-CT_RESTRAINT = 0.25  # Hounsfield units mean the same on every scanner.
+from locum.preprocessing.labels import IGNORE
+from locum.training.config import PatchAugmentation, ScanAugmentation
 
 
-def jitter(scans: Tensor, *, is_volume: bool) -> Tensor:
-    """A volume's size is known in mm and may be the finding, so it is not zoomed. A clip's frames share a shading."""
-    moved = move(scans.float(), 0, VOLUME_DEGREES) if is_volume else move(scans.float(), ZOOM, DEGREES)
-    return vary_intensity(moved, shadings=scans.shape[2] if is_volume else 1)
-
-
-def move(scans: Tensor, zoom: float, degrees: float = DEGREES) -> Tensor:
-    """Turns, zooms and shifts each scan in plane, the same for all its slices."""
-    angle, scale = _uniform(scans, math.radians(degrees)), 1 + _uniform(scans, zoom)
+def random_affine(scans: Tensor, plan: ScanAugmentation) -> Tensor:
+    """Rotate, scale and shift each scan in plane, in the same way for all its slices."""
+    angle, scale = _uniform(scans, math.radians(plan.rotation)), 1 + _uniform(scans, plan.scale)
     cos, sin, aspect = scale * angle.cos(), scale * angle.sin(), scans.shape[3] / scans.shape[4]
-    entries = [cos, -sin * aspect, _uniform(scans, 2 * SHIFT), sin / aspect, cos, _uniform(scans, 2 * SHIFT)]
-    planes = scans.flatten(1, 2)
+    entries = [cos, -sin * aspect, _uniform(scans, 2 * plan.shift), sin / aspect, cos, _uniform(scans, 2 * plan.shift)]
+    planes = scans.flatten(1, 2).float()
     grid = functional.affine_grid(torch.cat(entries, dim=1).view(-1, 2, 3), list(planes.shape), align_corners=False)
     return functional.grid_sample(planes, grid, padding_mode="border", align_corners=False).view(scans.shape)
 
 
-def vary_intensity(scans: Tensor, shadings: int) -> Tensor:
-    """Keeps a network from knowing a hundred patients by their scanners' contrast and their coils' shading."""
-    voxels = (2, 3, 4)
-    low = scans.amin(voxels, keepdim=True)
-    curved = (scans - low + 1e-6) ** _uniform(scans, LOG_GAMMA).exp()
+def random_intensity(scans: Tensor, plan: ScanAugmentation, *, per_slice: bool) -> Tensor:
+    """Vary gamma, contrast, brightness, shading and noise, so that a scanner's look does not identify a patient."""
+    voxels, fields = (2, 3, 4), scans.shape[2] if per_slice else 1
+    curved = (scans - scans.amin(voxels, keepdim=True) + 1e-6) ** _uniform(scans, plan.log_gamma).exp()
     spread, mean = torch.std_mean(curved, voxels, keepdim=True)
-    varied = (curved - mean) / (spread + 1e-6) * (1 + _uniform(scans, CONTRAST)) + _uniform(scans, BRIGHTNESS)
-    knots = SHADING * torch.randn(len(scans), shadings, SHADING_KNOTS, SHADING_KNOTS, device=scans.device)
+    varied = (curved - mean) / (spread + 1e-6) * (1 + _uniform(scans, plan.contrast)) + _uniform(scans, plan.brightness)
+    knots = plan.shading * torch.randn(len(scans), fields, plan.shading_knots, plan.shading_knots, device=scans.device)
     shading = functional.interpolate(knots, scans.shape[3:], mode="bicubic")[:, None]
-    return varied + shading + _uniform(scans, NOISE) * torch.randn_like(scans)
+    return varied + shading + _uniform(scans, plan.noise) * torch.randn_like(scans)
 
 
-def erase(scans: Tensor, *, is_volume: bool) -> Tensor:
-    """Blanks up to half of the tiles, so that no one place can carry the answer. A clip's frames lose the same."""
-    chance = torch.rand(len(scans), scans.shape[2] if is_volume else 1, TILES, TILES, device=scans.device)
-    kept = chance >= _uniform(scans, MOST_ERASED).abs()[:, 0]
+def random_erase(scans: Tensor, plan: ScanAugmentation, *, per_slice: bool) -> Tensor:
+    """Blank random tiles: other ones in each slice if `per_slice`, and otherwise the same in every frame."""
+    shape = len(scans), scans.shape[2] if per_slice else 1, plan.erase_tiles, plan.erase_tiles
+    kept = torch.rand(shape, device=scans.device) >= _uniform(scans, plan.max_erased).abs()[:, 0]
     return scans * functional.interpolate(kept.float(), scans.shape[3:])[:, None]
 
 
-def thin(scans: Tensor, count: int) -> Tensor:
-    """Keeps one random slice from each of `count` equal slabs."""
+def random_slices(scans: Tensor, count: int) -> Tensor:
+    """Keep one random slice from each of `count` equal slabs."""
     places = torch.arange(count, device=scans.device) + torch.rand(len(scans), count, device=scans.device)
     slices = (places * scans.shape[2] / count).long().clamp(max=scans.shape[2] - 1)
     return torch.take_along_dim(scans, slices[:, None, :, None, None], dim=2)
 
 
-def move_patches(
-    scans: Tensor, labels: Tensor, sides: Sequence[int], unknown: int, *, mirror: bool, onto: Sequence[int] = ()
+def random_patch_affine(
+    scans: Tensor, labels: Tensor, sides: Sequence[int], plan: PatchAugmentation, outside: int, size: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor]:
-    """Turns and zooms scans and labels alike, in plane, and keeps the middle `sides`. Outside is unknown.
+    """Rotate, scale and flip scans and labels alike, in plane, and keep the central rows and columns given by `sides`.
 
-    `onto` is the number of rows and columns to sample those at, if it is another.
+    Labels beyond the patch become `outside`. With `size`, the result is sampled at that many rows and columns.
     """
-    angle, scale = _uniform(scans, math.radians(PATCH_DEGREES)), _uniform(scans, PATCH_ZOOM).exp()
-    cos, sin, flip = scale * angle.cos(), scale * angle.sin(), _uniform(scans, 1).sign() if mirror else 1
-    turn = torch.cat([cos * flip, -sin, 0 * cos, sin * flip, cos, 0 * cos], dim=1).view(-1, 2, 3)
-    before, after = turn.new_tensor(scans.shape[:2:-1]), turn.new_tensor([*sides[::-1], 0])
-    grid = functional.affine_grid(
-        turn * after / before[:, None], [len(scans), 1, *(onto or sides)], align_corners=False
-    )
+    angle, scale = _uniform(scans, math.radians(plan.rotation)), _uniform(scans, plan.log_scale).exp()
+    cos, sin, flip = scale * angle.cos(), scale * angle.sin(), _uniform(scans, 1).sign() if plan.flip else 1
+    matrix = torch.cat([cos * flip, -sin, 0 * cos, sin * flip, cos, 0 * cos], dim=1).view(-1, 2, 3)
+    matrix = matrix * matrix.new_tensor([*sides[::-1], 0]) / matrix.new_tensor(scans.shape[:2:-1])[:, None]
+    grid = functional.affine_grid(matrix, [len(scans), 1, *(size or sides)], align_corners=False)
     moved = functional.grid_sample(scans.flatten(1, 2).float(), grid, padding_mode="border", align_corners=False)
-    nearest = functional.grid_sample(labels.float() - unknown, grid, "nearest", align_corners=False) + unknown
+    nearest = functional.grid_sample(labels.float() - outside, grid, "nearest", align_corners=False) + outside
     return moved.unflatten(1, scans.shape[1:3]), nearest.long()
 
 
-def vary_sequences(scans: Tensor, is_ct: Sequence[bool]) -> Tensor:
-    """Gives each channel its own gamma, gain, shading and noise. Air is at −2, and the usual tissue at 0."""
-    strength = scans.new_tensor([CT_RESTRAINT if each else 1 for each in is_ct])[:, None, None, None]
+def random_patch_intensity(scans: Tensor, plan: PatchAugmentation, is_ct: Sequence[bool]) -> Tensor:
+    """Give each channel its own gamma, gain, shading and noise. Air must be at −2, and the median tissue at 0."""
+    if not plan.intensity:
+        return scans
+    strength = _strength(scans, plan, is_ct)
     gamma, gain, noise = strength * (2 * torch.rand(3, *scans.shape[:2], 1, 1, 1, device=scans.device) - 1)
-    knots = torch.randn(*scans.shape[:2], 1, SHADING_KNOTS, SHADING_KNOTS, device=scans.device)
-    shading = (1 + PATCH_SHADING * strength * knots) * (PATCH_LOG_GAIN * gain).exp()
+    knots = torch.randn(*scans.shape[:2], 1, plan.shading_knots, plan.shading_knots, device=scans.device)
+    shading = (1 + plan.shading * strength * knots) * (plan.log_gain * gain).exp()
     field = functional.interpolate(shading[:, :, 0], scans.shape[3:], mode="bilinear")[:, :, None]
-    signal = ((1 + scans / 2).clamp(min=1e-3).log() * (PATCH_LOG_GAMMA * gamma).exp()).exp()
-    return 2 * signal * field - 2 + PATCH_NOISE * noise * torch.randn_like(scans[:1])
+    signal = ((1 + scans / 2).clamp(min=1e-3).log() * (plan.log_gamma * gamma).exp()).exp()
+    return 2 * signal * field - 2 + plan.noise * noise * torch.randn_like(scans[:1])
 
 
-def fade_lesions(scans: Tensor, lesions: Tensor, is_ct: Sequence[bool]) -> Tensor:
-    """Moves a lesion's mean towards the usual tissue's, since a small cohort has few of the faint ones.
+def fade_lesions(
+    scans: Tensor, labels: Tensor, plan: PatchAugmentation, is_ct: Sequence[bool], probability: float, most: float
+) -> Tensor:
+    """With this probability, remove up to the share `most` of a lesion's contrast with the median tissue.
 
-    `lesions` is batch × slices × rows × columns. One slice of it holds for its neighbours too.
+    `labels` is batch × slices × rows × columns. A single slice of labels holds for its neighbours too.
     """
-    soft = functional.avg_pool2d(lesions.float(), 5, stride=1, padding=2)[:, None]
+    soft = functional.avg_pool2d(((labels > 0) & (labels != IGNORE)).float(), 5, stride=1, padding=2)[:, None]
     mean = (scans * soft).sum((3, 4), keepdim=True) / (soft.sum((3, 4), keepdim=True) + 1)
-    strength = scans.new_tensor([CT_RESTRAINT if each else 1 for each in is_ct])[:, None, None, None]
-    fading = MOST_FADING * strength * torch.rand(*scans.shape[:2], 1, 1, 1, device=scans.device)
-    return scans - soft * (mean * fading * (_uniform(scans, 1).abs() < FADED_SHARE))
+    fading = most * _strength(scans, plan, is_ct) * torch.rand(*scans.shape[:2], 1, 1, 1, device=scans.device)
+    return scans - soft * (mean * fading * (_uniform(scans, 1).abs() < probability))
 
 
-def _uniform(scans: Tensor, reach: float) -> Tensor:
-    return (2 * torch.rand(len(scans), 1, 1, 1, 1, device=scans.device) - 1) * reach
+def _strength(scans: Tensor, plan: PatchAugmentation, is_ct: Sequence[bool]) -> Tensor:
+    return scans.new_tensor([plan.ct_strength if each else 1 for each in is_ct])[:, None, None, None]
+
+
+def _uniform(scans: Tensor, limit: float) -> Tensor:
+    return (2 * torch.rand(len(scans), 1, 1, 1, 1, device=scans.device) - 1) * limit

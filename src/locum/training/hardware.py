@@ -26,7 +26,7 @@ def find_device(name: str) -> torch.device:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Only instructions count: emulated bf16 is slower than fp32."""
+    """Say whether the device has bf16 instructions. Emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -37,7 +37,7 @@ def uses_bf16(device: torch.device, precision: str) -> bool:
 
 
 def to_device(network: nn.Module, device: torch.device) -> nn.Module:
-    """On the device, with its filters in the layout that convolves fastest."""
+    """Move a network to the device, with its filters in channels-last layout, which convolves fastest."""
     unstride_narrow_shortcuts(network)
     for parameter in network.to(device).parameters():
         if parameter.ndim in CHANNELS_LAST:
@@ -47,6 +47,7 @@ def to_device(network: nn.Module, device: torch.device) -> nn.Module:
 
 @contextmanager
 def handle_oom() -> Iterator[None]:
+    """Turn running out of memory into an error that names the remedy."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -8,90 +8,85 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from lightning_fabric import Fabric
 from torch import Tensor, nn
 
 from locum.errors import InputError
+from locum.training.config import Optimizer
 from locum.training.hardware import to_device
-from locum.training.processes import all_reduce_sum
 
-Batch = dict[str, Tensor]  # Each has a row for each example.
-Loss = Callable[[nn.Module, Batch, float], Tensor]  # Of the network, a batch and the share of the stage done.
-WARM_UP = 0.1
-VALIDATIONS = 10
+if TYPE_CHECKING:
+    from lightning_fabric import Fabric
+
+Batch = dict[str, Tensor]  # Each tensor has a row for each example.
+Loss = Callable[[nn.Module, Batch, float], Tensor]  # It takes the network, a batch and the share of the stage done.
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """One network learning from one loss, with AdamW (Adam, at no weight decay)."""
+    """One network that AdamW trains on one loss."""
 
     network: nn.Module
     loss: Loss
-    learning_rate: float
-    weight_decay: float
-    anneal: bool  # Warm up and follow a cosine down, or keep the rate constant.
-    momentum: float = 0.9
+    plan: Optimizer
 
-    def rate_at(self, step: int, steps: int) -> float:
-        if not self.anneal:
-            return self.learning_rate
-        return self.learning_rate * min((step + 1) / (WARM_UP * steps), (1 + math.cos(math.pi * step / steps)) / 2)
+    def learning_rate(self, step: int, steps: int) -> float:
+        """Give the rate at a step: constant, or a linear warm-up and then a cosine decay."""
+        factor = min((step + 1) / (self.plan.warm_up * steps), (1 + math.cos(math.pi * step / steps)) / 2)
+        return self.plan.learning_rate * (factor if self.plan.cosine_decay else 1)
 
 
 @dataclass(frozen=True)
 class TrainSpec:
-    """What a stage does at each step: draw a batch, augment it, and apply each update in turn (a GAN has two)."""
+    """What a stage does at each step: draw a batch, augment it, and step each optimiser in turn (a GAN has two)."""
 
     draw: Callable[[np.random.Generator], Mapping[str, np.ndarray]]
     augment: Callable[[Batch], Batch]
-    updates: Sequence[OptimizerSpec]
-    result: nn.Module
-    validation_error: Callable[[torch.device], float] | None = None  # If given, the weights with the least are kept.
-    notes: Sequence[str] = ()  # Sentences for the methods, on what was decided from this fold's cases.
-
-    @classmethod
-    def none_for(cls, network: nn.Module) -> "TrainSpec":
-        return cls(lambda random: {}, lambda batch: batch, [], network)
+    optimizers: Sequence[OptimizerSpec]
+    result: nn.Module  # The network that the stage stores.
+    validation_error: Callable[[torch.device], float] | None = None  # If given, the weights with the lowest are kept.
+    validations: int = 0  # How often that error is measured.
+    notes: Sequence[str] = ()  # Sentences for the methods paragraph, on what was decided from this fold's cases.
 
 
 def seed_from(*parts: str | int) -> int:
-    """A seed that depends on the parts alone, in any process."""
+    """Give a seed that depends on the parts alone, in any process."""
     return zlib.crc32(repr(parts).encode())
 
 
 class Trainer:
-    """A lesson under way. All chance follows from the seed, the step and the process, so its `state` is all of it."""
+    """Runs a `TrainSpec`. Randomness follows from the seed, the step and the rank, so a checkpoint needs none of it."""
 
-    def __init__(self, lesson: TrainSpec, steps: int, seed: int, fabric: Fabric) -> None:
-        self.lesson, self.steps, self.losses = lesson, steps, list[float]()
+    def __init__(self, spec: TrainSpec, steps: int, seed: int, fabric: "Fabric") -> None:
+        self.spec, self.steps, self.losses = spec, steps, list[float]()
         self._seed, self._fabric = seed, fabric
-        lesson.result.to(fabric.device)
-        self._learners = [_set_up(update, fabric) for update in lesson.updates]
-        self._least, self._best = math.inf, dict[str, Tensor]()
-        self.parts = 1  # That a batch is taken in, to fit the device's memory.
-        self.waited = 0.0  # For batches, in seconds.
+        spec.result.to(fabric.device)
+        self._prepared = [_set_up(each, fabric) for each in spec.optimizers]
+        self._lowest_error, self._best = math.inf, dict[str, Tensor]()
+        self.micro_batches = 1  # A batch is split into this many if it does not fit the device's memory.
+        self.waited = 0.0  # The seconds spent waiting for batches.
 
     def __iter__(self) -> Iterator[float]:
-        """Takes the steps that are left, yielding the first update's loss after each."""
+        """Take the steps that are left, and yield the first optimiser's loss after each."""
         for step, batch in self._batches():
-            self.losses.append(self._take(step, batch))
-            if (step + 1) * VALIDATIONS // self.steps > step * VALIDATIONS // self.steps:
+            self.losses.append(self._step(step, batch))
+            if (step + 1) * self.spec.validations // self.steps > step * self.spec.validations // self.steps:
                 self._validate()
             yield self.losses[-1]
         if self._best:
-            self.lesson.result.load_state_dict(self._best)
+            self.spec.result.load_state_dict(self._best)
 
     def _batches(self) -> Iterator[tuple[int, Batch]]:
-        """Each is drawn while the step before it is taken, and is augmented on the device."""
+        """Yield augmented batches. A thread draws each one during the step before it."""
         device, rank, steps = self._fabric.device, self._fabric.global_rank, range(len(self.losses), self.steps)
 
         def draw(step: int) -> tuple[int, Batch]:
             random = np.random.default_rng([self._seed, step, rank])
             seed = int(random.integers(2**63))
-            drawn = {name: torch.as_tensor(array) for name, array in self.lesson.draw(random).items()}
+            drawn = {name: torch.as_tensor(array) for name, array in self.spec.draw(random).items()}
             return seed, {name: each.pin_memory() if device.type == "cuda" else each for name, each in drawn.items()}
 
         select_gpu = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
@@ -105,36 +100,37 @@ class Trainer:
                     coming.append(pool.submit(draw, step + 1))
                 torch.manual_seed(seed)
                 moved = {name: each.to(device, non_blocking=each.is_pinned()) for name, each in drawn.items()}
-                yield step, self.lesson.augment(moved)
+                yield step, self.spec.augment(moved)
 
-    def _learn(self, step: int, batch: Batch) -> list[Tensor]:
-        """Each update's loss. The parts' gradients add up, so the batch is as large however little memory there is."""
-        parts = [{name: each[part :: self.parts] for name, each in batch.items()} for part in range(self.parts)]
+    def _optimise(self, step: int, batch: Batch) -> list[Tensor]:
+        """Step each optimiser, and give their losses. The gradients of micro-batches are accumulated."""
+        count = self.micro_batches
+        parts = [{name: each[part::count] for name, each in batch.items()} for part in range(count)]
         losses = []
-        for update, (network, optimiser) in zip(self.lesson.updates, self._learners, strict=True):
-            optimiser.param_groups[0]["lr"] = update.rate_at(step, self.steps)
+        for spec, (network, optimiser) in zip(self.spec.optimizers, self._prepared, strict=True):
+            optimiser.param_groups[0]["lr"] = spec.learning_rate(step, self.steps)
             optimiser.zero_grad()
             shares = []
             for part in parts:
-                with self._fabric.autocast():  # For a frozen teacher that the loss runs.
-                    share = update.loss(network, part, step / self.steps) / self.parts
+                with self._fabric.autocast():  # The loss may run a frozen teacher.
+                    share = spec.loss(network, part, step / self.steps) / count
                 self._fabric.backward(share)
                 shares.append(share.detach().float())
             optimiser.step()
             losses.append(torch.stack(shares).sum())
         return losses
 
-    def _take(self, step: int, batch: Batch) -> float:
+    def _step(self, step: int, batch: Batch) -> float:
         fabric, losses = self._fabric, None
         while losses is None:
             try:
-                losses = self._learn(step, batch)
+                losses = self._optimise(step, batch)
             except torch.OutOfMemoryError:
                 # Several processes would fall out of step with each other.
-                if fabric.world_size > 1 or 2 * self.parts > min(map(len, batch.values())):
+                if fabric.world_size > 1 or 2 * self.micro_batches > min(map(len, batch.values())):
                     raise
-                self.parts *= 2
-        means = (all_reduce_sum(fabric, torch.stack(losses)) / fabric.world_size).tolist()
+                self.micro_batches *= 2
+        means = (fabric.strategy.all_reduce(torch.stack(losses), reduce_op="sum") / fabric.world_size).tolist()
         if not all(map(math.isfinite, means)):
             raise InputError(
                 f"the loss is not finite at step {step + 1}. Go on with --precision fp32, or start a new --out with a"
@@ -143,21 +139,22 @@ class Trainer:
         return means[0]
 
     def _validate(self) -> None:
-        if self.lesson.validation_error:
-            self.lesson.result.eval()
+        if self.spec.validation_error:
+            self.spec.result.eval()
             with torch.no_grad(), self._fabric.autocast():
-                error = self.lesson.validation_error(self._fabric.device)
-            self.lesson.result.train()
-            if error <= self._least:
-                self._least, self._best = error, deepcopy(self.lesson.result.state_dict())
+                error = self.spec.validation_error(self._fabric.device)
+            self.spec.result.train()
+            if error <= self._lowest_error:
+                self._lowest_error, self._best = error, deepcopy(self.spec.result.state_dict())
 
     def state(self) -> dict[str, Tensor]:
-        state = {"losses": torch.tensor([self._least, *self.losses], dtype=torch.float64)}
-        state |= _within("best", self._best)
-        for number, (update, (_, optimiser)) in enumerate(zip(self.lesson.updates, self._learners, strict=True)):
-            state |= _within(f"network {number}", update.network.state_dict())
-            for name, parameter in update.network.named_parameters():
-                state |= _within(f"optimiser {number} {name}", optimiser.state.get(parameter, {}))
+        """Give everything that a checkpoint must hold."""
+        state = {"losses": torch.tensor([self._lowest_error, *self.losses], dtype=torch.float64)}
+        state |= _prefixed("best", self._best)
+        for number, (spec, (_, optimiser)) in enumerate(zip(self.spec.optimizers, self._prepared, strict=True)):
+            state |= _prefixed(f"network {number}", spec.network.state_dict())
+            for name, parameter in spec.network.named_parameters():
+                state |= _prefixed(f"optimiser {number} {name}", optimiser.state.get(parameter, {}))
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
@@ -165,27 +162,23 @@ class Trainer:
         for key, tensor in state.items():
             part, _, name = key.rpartition("/")
             parts[part][name] = tensor
-        (self._least, *self.losses), self._best = state["losses"].tolist(), parts["best"]
-        for number, (update, (_, optimiser)) in enumerate(zip(self.lesson.updates, self._learners, strict=True)):
-            update.network.load_state_dict(parts[f"network {number}"])
-            for name, parameter in update.network.named_parameters():
+        (self._lowest_error, *self.losses), self._best = state["losses"].tolist(), parts["best"]
+        for number, (spec, (_, optimiser)) in enumerate(zip(self.spec.optimizers, self._prepared, strict=True)):
+            spec.network.load_state_dict(parts[f"network {number}"])
+            for name, parameter in spec.network.named_parameters():
                 # The fused optimiser needs each moment laid out in memory as its parameter is.
                 for key, saved in parts[f"optimiser {number} {name}"].items():
                     moment = saved.to(parameter.device) if key == "step" else torch.empty_like(parameter)
                     optimiser.state[parameter][key] = moment.copy_(saved)
 
 
-def _within(part: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _prefixed(part: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{part}/{name}": tensor for name, tensor in tensors.items()}
 
 
-def _set_up(update: OptimizerSpec, fabric: Fabric) -> tuple[nn.Module, torch.optim.Optimizer]:
-    network = to_device(update.network, fabric.device).train()
+def _set_up(each: OptimizerSpec, fabric: "Fabric") -> tuple[nn.Module, torch.optim.Optimizer]:
+    network, plan = to_device(each.network, fabric.device).train(), each.plan
     optimiser = torch.optim.AdamW(
-        network.parameters(),
-        update.learning_rate,
-        (update.momentum, 0.999),
-        weight_decay=update.weight_decay,
-        fused=True,
+        network.parameters(), plan.learning_rate, (plan.momentum, 0.999), weight_decay=plan.weight_decay, fused=True
     )
     return fabric.setup(network, optimiser)

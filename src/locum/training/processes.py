@@ -1,4 +1,4 @@
-"""The processes of one command: one, or as many as torchrun or srun started."""
+"""Distributed training: one process, or as many as torchrun or srun started."""
 
 import logging
 import os
@@ -10,26 +10,25 @@ from typing import Any
 import torch
 from lightning_fabric import Fabric
 from lightning_fabric.strategies import DDPStrategy
-from torch import Tensor
 
 from locum.errors import InputError
 from locum.training.hardware import find_device, uses_bf16
 
-PATIENCE = timedelta(days=2)  # The first process may wait for another job's stage. A dead peer is noticed at once.
+TIMEOUT = timedelta(days=2)  # The first process may wait for another job's stage. A dead peer is noticed at once.
 
 
 def count_processes() -> tuple[int, int]:
-    """The processes, and their nodes. SLURM sets a step's counts only under srun, unlike a job's."""
+    """Give the number of processes and of nodes. SLURM's counts are those of the step, which only srun sets."""
     if "LOCAL_WORLD_SIZE" in os.environ:
         processes = int(os.environ["WORLD_SIZE"])
         return processes, processes // int(os.environ["LOCAL_WORLD_SIZE"])
-    if os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive"):  # A shell, which Fabric too takes for one process.
+    if os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive"):  # Fabric too takes a shell for one process.
         return 1, 1
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)), int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
 
 
 def make_fabric(device_name: str, precision: str = "auto", *, alone: bool = False) -> Fabric:
-    """Joins the other processes, if torchrun or srun started any and it is not to work `alone`."""
+    """Set up the device and the precision, and join any other processes unless `alone` is set."""
     device, (processes, nodes) = find_device(device_name), (1, 1) if alone else count_processes()
     torch.backends.cudnn.benchmark = device.type == "cuda"  # A stage's batches all have one shape.
     logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
@@ -37,8 +36,8 @@ def make_fabric(device_name: str, precision: str = "auto", *, alone: bool = Fals
     if processes > 1:
         if device.type != "cpu" and (device.index is not None or processes // nodes > torch.cuda.device_count()):
             raise InputError("Each process needs a GPU of its own, and must see all of its node's. Leave out --device.")
-        # Some stages leave a head unused, and a GAN runs its adversary twice before one backward pass.
-        strategy = DDPStrategy(timeout=PATIENCE, find_unused_parameters=True, broadcast_buffers=False)
+        # Some stages leave a head unused, and a GAN runs its discriminator twice before one backward pass.
+        strategy = DDPStrategy(timeout=TIMEOUT, find_unused_parameters=True, broadcast_buffers=False)
         options = {"devices": processes // nodes, "num_nodes": nodes, "strategy": strategy}
     options["precision"] = "bf16-mixed" if uses_bf16(device, precision) else "32-true"
     fabric = Fabric(accelerator=device.type, **options)
@@ -58,19 +57,16 @@ def is_rank_zero() -> bool:
     return count_processes()[0] == 1 or int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == 0
 
 
-def all_reduce_sum(fabric: Fabric, values: Tensor) -> Tensor:
-    return fabric.strategy.all_reduce(values, reduce_op="sum")
-
-
 def any_process(fabric: Fabric, *flags: bool) -> list[bool]:
-    """Whether each flag is raised in any process, so that all act alike."""
+    """Say for each flag whether any process has set it, so that all act alike."""
     if fabric.world_size == 1:
         return list(flags)
-    return (all_reduce_sum(fabric, torch.tensor(flags, dtype=torch.float32, device=fabric.device)) > 0).tolist()
+    own = torch.tensor(flags, dtype=torch.float32, device=fabric.device)
+    return (fabric.strategy.all_reduce(own, reduce_op="sum") > 0).tolist()
 
 
 def run_on_rank_zero(fabric: Fabric, work: Callable[[], object]) -> None:
-    """The first process does the work, and the others wait for it."""
+    """Do the work in the first process, while the others wait for it."""
     if fabric.is_global_zero:
         work()
     fabric.barrier()

@@ -1,73 +1,82 @@
 """Fetches initial weights, and stores trained ones. Weights that can't be had, or don't fit, stop the run."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from locum.errors import InputError
+from locum.errors import InputError, error_location
+from locum.preprocessing.planner import Choice, Planner
+from locum.training.config import NetworkPlan
 
 Weights = Mapping[str, Tensor]
 IMAGENET = "resnet18.a1_in1k"
 KINETICS = "kinetics400"
+FIRST_NETWORK = "network-0.safetensors"
 KINETICS_SHA256_PREFIX = "91a641e6"  # As in the published file's name.
 
 
-def is_model(source: Path | str) -> bool:
-    return (Path(source) / "model.json").is_file()
-
-
 def is_local(source: str) -> bool:
-    """A file, or the folder of a pre-trained model, and not a published name."""
+    """Say whether a source of weights is a file or a model folder, and not a published name."""
     endings = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-    return Path(source).is_file() or is_model(source) or source.lower().endswith(endings)
+    return Path(source).is_file() or any(Path(source).glob(FIRST_NETWORK)) or source.lower().endswith(endings)
 
 
-def weights_file(source: Path | str) -> Path:
-    return Path(source, "network-0.safetensors") if is_model(source) else Path(source)
+def is_model(source: str) -> bool:
+    return is_local(source) and Path(source).is_dir()
 
 
-def saved_description(model: Path | str) -> dict[str, Any]:
-    return json.loads(Path(model, "model.json").read_bytes())["description"]
+def weights_file(source: str) -> Path:
+    return Path(source, FIRST_NETWORK) if is_model(source) else Path(source)
 
 
-def choose_start(weights: str | None, encoder: str | None, standard: str, *, on_timm: bool) -> tuple[str, str | None]:
-    """Where a network's initial weights come from and, if it is built `on_timm`, which network of timm's that is."""
-    given = weights or encoder or standard
-    source = given if is_local(given) else _spelled(given)
-    if not on_timm:
-        if encoder:
-            raise InputError(
-                f"Only the default network takes an encoder. Leave out '{encoder}', or --preset and --network."
-            )
-        return source, None
-    if encoder:
-        name = _spelled(encoder)
-    elif is_model(source):
-        name = saved_description(source)["architecture"]["encoder"] or IMAGENET
-    else:
-        name = IMAGENET if source in ("none", KINETICS) or is_local(source) else source
-    return source, name.partition(".")[0]
+def plan_weights(
+    planner: Planner, weights: Choice | None, encoder: Choice | None, default: str, *, on_timm: bool
+) -> dict[str, Choice]:
+    """Choose a network's initial weights and, if it is built `on_timm`, its encoder. Either can imply the other."""
 
+    def spelled(name: str) -> str:
+        return name if is_local(name) else name.lower().removeprefix("timm/")
 
-def _spelled(name: str) -> str:
-    return name.lower().removeprefix("timm/")
+    encoder = planner.resolve(NetworkPlan, "encoder", encoder)
+    if encoder.value and not on_timm:
+        raise InputError(
+            f"Only the default network takes an encoder. Leave out '{encoder.value}', or --preset and --network."
+        )
+    why = "Small cohorts learn far sooner from pretrained weights." if default != "none" else "The paper has none."
+    implied = Choice(encoder.value, "These are timm's for the encoder.") if encoder.value else Choice(default, why)
+    weights = planner.resolve(NetworkPlan, "weights", weights or implied)
+    source = spelled(weights.value)
+    published = None if source in ("none", KINETICS) or is_local(source) else source.partition(".")[0]
+    if on_timm:
+        name = spelled(encoder.value or published or IMAGENET).partition(".")[0]
+        if published not in (None, name):
+            raise InputError(f"The weights '{source}' are not those of the encoder '{name}'. Change both together.")
+        why = "The weights are its own." if published and source != IMAGENET else "It is quick, even on a CPU."
+        encoder = Choice(name, encoder.reason if encoder.value else why, is_fixed=True)
+    return {"weights": Choice(source, weights.reason, is_fixed=True), "encoder": encoder}
 
 
 def describe_source(source: str) -> str:
-    """It goes in the report, so it names no path."""
+    """Describe a source of weights for the report, without its path."""
     if is_model(source):
-        return "the weights of a saved model that had seen no test scan"
-    return "weights in a local file" if is_local(source) else f"{'random' if source == 'none' else source} weights"
+        return "a saved model that had seen no test scan"
+    return "a local file" if is_local(source) else "random" if source == "none" else source
+
+
+def initialiser(build: Callable[[Weights | None], nn.Module], source: str, option: str) -> Callable[[], nn.Module]:
+    """Make a function that builds a network with its initial weights. They are fetched once, when first needed."""
+    fetch = cache(partial(get_weights, source))
+    return error_location(option)(lambda: build(fetch()))
 
 
 def get_weights(source: str) -> Weights | None:
+    """Give the weights of a published name or a file, the encoder of a model folder, or None for 'none'."""
     if source == "none":
         return None
     if is_model(source):
@@ -77,7 +86,7 @@ def get_weights(source: str) -> Weights | None:
 
 
 def fetch_weights(name: str) -> Weights:
-    """Downloads, or finds in its publisher's cache, torchvision's Kinetics network or any of timm's."""
+    """Download the weights of `kinetics400` or of any timm name, unless their publisher's cache has them."""
     try:
         if name == KINETICS:
             from torchvision.models.video import R2Plus1D_18_Weights
@@ -95,22 +104,22 @@ def fetch_weights(name: str) -> Weights:
 
 
 def read_weights(path: Path) -> Weights:
-    """Reads safetensors. The one pickle that is opened is torchvision's own Kinetics file, known by its checksum."""
+    """Read a safetensors file. The only pickle that is opened is torchvision's Kinetics file, known by its checksum."""
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
         if path.is_file() and sha256(path.read_bytes()).hexdigest().startswith(KINETICS_SHA256_PREFIX):
             return torch.load(path, map_location="cpu", weights_only=True)
         raise InputError(
-            f"{path} is missing, or is not a whole safetensors file. Pickles (.pt, .pth) can run code, so they"
-            " stay shut. Convert one that you trust: safetensors.torch.save_file(torch.load(OLD), 'NEW.safetensors')."
+            f"{path} is missing, or is not a whole safetensors file. Pickles (.pt, .pth) can run code, so they are"
+            " not opened. Convert one that you trust: safetensors.torch.save_file(torch.load(OLD), 'NEW.safetensors')."
         ) from error
 
 
-def load_pretrained(network: nn.Module, weights: Weights, colours: Tensor | None = None) -> None:
-    """Fills every tensor of the network. Filters made for RGB or grey are spread over however many channels it reads.
+def load_pretrained(network: nn.Module, weights: Weights, colours: Tensor | None = None) -> nn.Module:
+    """Fill every tensor of the network. Filters made for RGB or grey are spread over the channels that it reads.
 
-    `colours` says how, as 3 × channels. By default they are spread evenly.
+    `colours` (3 × channels) is each colour's share in each channel. By default the shares are even.
     """
     fitted = {}
     for name, own in network.state_dict().items():
@@ -127,6 +136,7 @@ def load_pretrained(network: nn.Module, weights: Weights, colours: Tensor | None
             )
         fitted[name] = given
     network.load_state_dict(fitted)
+    return network
 
 
 def _evenly(channels: int) -> Tensor:
@@ -135,5 +145,5 @@ def _evenly(channels: int) -> Tensor:
 
 
 def safetensors_bytes(tensors: Weights) -> bytes:
-    """In safetensors' format, whose own writer is not atomic and makes a file that colleagues cannot read."""
+    """Serialise tensors. safetensors' own file writer is not atomic, and makes a file that colleagues cannot read."""
     return save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})

@@ -27,9 +27,8 @@ def decode(frames: Sequence[Frame]) -> list[np.ndarray]:
     stored = [files[frame.file][frame.number] for frame in frames]
     if not is_scaled:
         return stored
-    return [
-        (each * frame.slope + frame.intercept).astype(np.float32) for each, frame in zip(stored, frames, strict=True)
-    ]
+    pairs = zip(stored, frames, strict=True)
+    return [(each * frame.slope + frame.intercept).astype(np.float32) for each, frame in pairs]
 
 
 def _decode_file(file: Path) -> np.ndarray:

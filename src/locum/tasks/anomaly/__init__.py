@@ -1,45 +1,18 @@
-"""Lesions without lesion labels: what differs from the healthy scan that a generator expects."""
+"""Lesion detection by comparing a scan with the healthy image that a generator expects (Yu et al., ISMRM 2023)."""
 
-from __future__ import annotations
+from locum.tasks.anomaly.config import AnomalyConfig, AnomalySettings
+from locum.tasks.contract import Task, lazy
 
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from locum.tasks.anomaly.settings import AnomalySettings
-from locum.tasks.contract import Experiment, Json, Predictor, Task
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from locum.errors import Problems
-    from locum.progress import Progress
-
-
-class Anomaly(Task):
-    summary = "Find lesions, having learned only what healthy slices look like."
-    settings = AnomalySettings
-
-    def experiment(self, settings: AnomalySettings, problems: Problems, progress: Progress) -> Experiment:
-        from locum.tasks.anomaly.data import read_data
-        from locum.tasks.anomaly.experiment import AnomalyExperiment
-
-        return AnomalyExperiment(settings, read_data(settings, problems, progress))
-
-    def predictor(self, description: Json) -> Predictor:
-        from locum.tasks.anomaly.predictor import AnomalyPredictor
-
-        return AnomalyPredictor(description)
-
-    def network(self, description: Json) -> nn.Module:
-        from locum.tasks.anomaly.architecture import build_generator
-        from locum.tasks.anomaly.description import Description
-
-        return build_generator(Description.model_validate(description).architecture)
-
-    def write_demo(self, folder: Path) -> tuple[Json, Path]:
-        from locum.tasks.anomaly.phantoms import write_demo
-
-        return write_demo(folder)
-
-
-TASK = Anomaly()
+TASK = Task(
+    summary="Find lesions, having learned only what healthy slices look like.",
+    settings=AnomalySettings,
+    read_data=lazy(__name__, "data.read_data"),
+    make_plan=lazy(__name__, "plan.make_plan"),
+    experiment=lazy(__name__, "method.experiment"),
+    config=AnomalyConfig,
+    network=lazy(__name__, "method.build_generator"),
+    predictor=lazy(__name__, "predict.AnomalyPredictor"),
+    scorer=lazy(__name__, "metrics.AnomalyScorer"),
+    write_demo=lazy(__name__, "demo.write_demo"),
+    helper="generator",
+)

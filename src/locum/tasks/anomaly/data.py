@@ -1,113 +1,154 @@
-"""Sorts a table's rows into the scans that have healthy slices to learn from, and those that can be scored."""
+"""Sorts the rows of an anomaly study into cohorts, and draws training patches from their healthy slices."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from locum.cohort.patients import Case
-from locum.cohort.preparation import Preparation
-from locum.cohort.scans import survey_rows
-from locum.cohort.survey import Surveyed, look_at, plan_preparation, require_one_kind, survey_notes, thin_masks
-from locum.cohort.table import LeftOut, Row, Table, normalised_value, read_table, rows_with_cells
+import numpy as np
+
+from locum.cohort.cache import SCANS, Arrays, Cache
+from locum.cohort.patients import Case, Stratum, link_patients
+from locum.cohort.table import LeftOut, Row, normalised_name, normalised_value, read_table, rows_with_cells
 from locum.errors import InputError, Problems, quoted_list
-from locum.images.registration import LEAST_SIDE
+from locum.images.geometry import crop_or_pad
+from locum.preprocessing.fingerprint import CaseFingerprint, Fingerprint
+from locum.preprocessing.loading import Columns
+from locum.preprocessing.plan import Preprocessing
 from locum.progress import Progress
-from locum.tasks.anomaly.references import CONTRADICTION, marked_healthy
-from locum.tasks.anomaly.settings import AnomalySettings
+from locum.tasks.anomaly.config import AnomalyPlan, AnomalySettings, SearchRegion
+from locum.tasks.anomaly.region import load_cropped
+from locum.tasks.contract import Dataset
 
-SCORED = "healthy or with a mask"
-HEALTHY = "with healthy slices"
+SCORED, HEALTHY = "healthy or with a mask", "with healthy slices"  # The cohorts that are scored, and trained on.
+WITH_LESION, NO_LESION = Stratum(0, "with a lesion"), Stratum(1, "healthy")
+HEALTHY_MARKS = ("yes", "y", "1", "true", "x", "healthy", "normal")
+OTHER_MARKS = ("no", "n", "0", "false", "unhealthy", "abnormal")
+UNKNOWN_MARKS = ("", "unknown", "na", "n/a", "nan", "?", "-")
+CONTRADICTION = "the scan is marked healthy, but its mask has a lesion. Correct one."
 
 
-@dataclass
-class Data:
-    preparation: Preparation  # The target comes first.
-    mask: str | None
-    cohorts: dict[str, list[Case]]
+@dataclass(frozen=True, kw_only=True)
+class AnomalyData(Dataset):
+    mask: str | None  # The column of lesion masks, if the study uses one.
     healthy_slices: int
     has_lesions: bool
-    has_gpu: bool
-    left_out: list[LeftOut]
-    notes: list[str]
 
 
-def read_data(settings: AnomalySettings, problems: Problems, progress: Progress) -> Data:
-    table, columns = read_table(settings.table, problems), [settings.target, *settings.inputs]
-    mask, needed = _mask_column(settings, table), [*columns, *filter(None, [settings.roi])]
+def read_data(settings: AnomalySettings, teacher: None, problems: Problems, progress: Progress) -> AnomalyData:
+    """Read and check the table, and find the cases that can be scored and those that have healthy slices."""
+    table, scans, mask = read_table(settings.table, problems), (settings.target, *settings.inputs), settings.mask
+    needed = [*scans, *filter(None, [settings.roi])]
+    has_spare_masks = table.has("mask") and "mask" not in map(normalised_name, needed)
+    if not mask and not settings.healthy and not (mask := "mask" if has_spare_masks else None):
+        raise InputError("Say which data are healthy: --healthy COLUMN for scans, --mask COLUMN for slices, or both.")
     if missing := table.missing(filter(None, [*needed, mask, settings.healthy, *settings.subgroups])):
         raise InputError(*problems.found, *missing)
     rows, left_out = rows_with_cells(table.rows, needed, "the cases")
-    says: dict[Row, bool | None] = dict.fromkeys(rows)
+    marks: dict[Row, bool | None] = dict.fromkeys(rows)
     for row in rows:
         with problems.collecting():
-            says[row] = marked_healthy(row, settings.healthy)
-    known = dict.fromkeys(row for row in rows if says[row] or (mask and row[mask]))
+            marks[row] = marked_healthy(row, settings.healthy)
+    known = dict.fromkeys(row for row in rows if marks[row] or (mask and row[mask]))
     left_out += [LeftOut(row, "the cases", "no mask, and not marked healthy") for row in rows if row not in known]
-
-    def look(row: Row) -> Surveyed:
-        found = look_at(row, columns, mask, settings.roi)
-        if says[row] and found.values:
-            raise InputError(f"{row.place(mask)}: {CONTRADICTION}")
-        return found
-
-    surveyed = survey_rows("Reading the cases", list(known), look, problems, progress)
-    require_one_kind(surveyed, problems)
+    columns = Columns(scans, mask, settings.roi, voxelwise=True)
+    fingerprint = Fingerprint.measure("the cases", list(known), columns, problems, progress)
+    measured = fingerprint.cases
+    problems.add(*(f"{row.place(mask)}: {CONTRADICTION}" for row in measured if marks[row] and measured[row].labels))
     problems.raise_any()
-    if not surveyed:
+    if not measured:
+        raise InputError(f"{table.path} has no row with {quoted_list(needed)}, and a mask or a healthy mark. Add some.")
+    if not settings.mask_slices and (warning := fingerprint.thin_mask_warning()):
         raise InputError(
-            f"{table.path} has no row with all of {quoted_list(needed)}, and a mask or a mark as healthy. Fill them in."
-        )
-    found = list(surveyed.values())
-    if not settings.mask_slices and (thin := thin_masks(found)):
-        raise InputError(
-            f"{thin} masks are one slice thick. An empty slice counts as healthy, so a mask must hold whole lesions."
-            " If these do, give --mask-slices all. If not, leave out --mask and mark healthy scans with --healthy."
+            f"{warning} An empty slice counts as healthy, so a mask must hold whole lesions. If these do, give"
+            " --mask-slices all. If not, leave out --mask and mark healthy scans with --healthy."
         )
 
-    notes = survey_notes(surveyed)
-    registers = _registers(settings, found, notes)
-    preparation, _ = plan_preparation(found, columns, None, register=registers, keep_surround=settings.keep_surround)
-    for each in preparation.inputs:
-        each.channels = 1
-    cases = [Case(row, each.signatures, int(not each.values)) for row, each in surveyed.items()]
-    slices = {case: _healthy_slices(surveyed[case.row], says[case.row], preparation.plane) for case in cases}
-    unused = [case.row for case in cases if not slices[case]]
-    if len(unused) == len(cases):
+    cases = [Case(row, each.signatures, WITH_LESION if each.labels else NO_LESION) for row, each in measured.items()]
+    plane, has_lesions = fingerprint.plane, any(each.labels for each in measured.values())
+    slices = {row: _count_healthy_slices(each, marks[row], plane) for row, each in measured.items()}
+    if not any(slices.values()):
         raise InputError(
-            f"No scan has a healthy slice to learn from: see the cases {quoted_list(row.case for row in unused)}. Add scans"
-            " that are marked with --healthy, or whose masks have empty slices."
+            f"No scan has a healthy slice to learn from: see the cases {quoted_list(row.case for row in slices)}. Add"
+            " scans that are marked with --healthy, or whose masks have empty slices."
         )
-    left_out += [LeftOut(row, "training", "no healthy slice") for row in unused]
-    has_lesions = any(each.values for each in found)
+    notes = fingerprint.notes()
     if not has_lesions:
         notes.append("No mask shows a lesion, so thresholds come from false positives on healthy scans alone.")
-    if not mask and table.has("mask") and "mask" not in map(normalised_value, needed):
+    if not mask and has_spare_masks:
         notes.append("The column 'mask' was not used. If it holds lesion masks, give --mask mask.")
-    cohorts = {SCORED: cases, HEALTHY: [case for case in cases if slices[case]]}
-    has_gpu = settings.plan_for == "gpu"
-    return Data(preparation, mask, cohorts, sum(slices.values()), has_lesions, has_gpu, left_out, notes)
+    return AnomalyData(
+        cohorts={SCORED: cases, HEALTHY: [case for case in cases if slices[case.row]]},
+        fingerprint=fingerprint,
+        left_out=left_out + [LeftOut(row, "training", "no healthy slice") for row in slices if not slices[row]],
+        notes=notes,
+        mask_columns=[mask, settings.roi],
+        mask=mask,
+        healthy_slices=sum(slices.values()),
+        has_lesions=has_lesions,
+    )
 
 
-def _mask_column(settings: AnomalySettings, table: Table) -> str | None:
-    if settings.mask or settings.healthy:
-        return settings.mask
-    if table.has("mask") and normalised_value(settings.roi or "") != "mask":
-        return "mask"
-    raise InputError("Say which data are healthy: --healthy COLUMN for whole scans, --mask COLUMN for slices, or both.")
+def marked_healthy(row: Row, column: str | None) -> bool | None:
+    """Read whether a row is marked as healthy, or give None if it does not say."""
+    mark = normalised_value(row[column]) if column else ""
+    if mark not in (*HEALTHY_MARKS, *OTHER_MARKS, *UNKNOWN_MARKS):
+        raise InputError(f"{row.place(column)}: '{mark}' is not clear. Write yes or no, or leave it empty if unknown.")
+    return None if mark in UNKNOWN_MARKS else mark in HEALTHY_MARKS
 
 
-def _registers(settings: AnomalySettings, surveyed: list[Surveyed], notes: list[str]) -> bool:
-    if settings.register_scans is not None:
-        return settings.register_scans
-    shapes = (scan.stats.shape for found in surveyed for scan in found.signatures.values())
-    if surveyed[0].kind == "volume" and min(map(min, shapes)) >= LEAST_SIDE:
-        return True
-    notes.append(f"Scans were not registered, since that needs volumes of {LEAST_SIDE} slices or more.")
-    return False
+def _count_healthy_slices(case: CaseFingerprint, mark: bool | None, plane: int | None) -> int:
+    """Count the slices with no lesion. A scan marked as not healthy whose mask is empty has none that are known."""
+    slices = round(case.regions[plane].extent[0] / case.regions[plane].voxel[0])
+    if not case.mask or not case.labels:
+        return 0 if mark is False else slices
+    return max(0, slices - int(case.mask.drawn[plane].sum())) if case.mask.drawn and plane is not None else 0
 
 
-def _healthy_slices(found: Surveyed, says_healthy: bool | None, plane: int | None) -> int:
-    """A scan that is marked as not healthy, though its mask is empty, has a fault that the mask does not place."""
-    region = found.regions[plane]
-    slices = round(region.extent[0] / region.voxel[0])
-    if not found.values:
-        return 0 if says_healthy is False else slices
-    return max(0, slices - int(found.drawn[plane].sum())) if found.drawn and plane is not None else 0
+def training_arrays(row: Row, scans: Preprocessing, plan: SearchRegion, roi: str | None, mask: str | None) -> Arrays:
+    """Give what the cache holds of a case. A mask leaves only `healthy_area`, which is 0 on a lesion's slices."""
+    case = load_cropped(row, scans, plan, roi, mask)
+    is_healthy = ~case.from_native(~case.native_healthy).any(axis=(1, 2))
+    return {SCANS: case.scans, "region": case.region, "healthy_area": case.region.sum(axis=(1, 2)) * is_healthy}
+
+
+def validation_split(cases: Sequence[Case], cache: Cache, share: float, seed: int) -> tuple[list[Case], list[Case]]:
+    """Split the cases that have healthy slices by patient, into those to train on and a `share` for validation."""
+    usable = [case for case in cases if cache.part("healthy_area")[case].any()]
+    patient = link_patients(usable).of if usable else {}
+    if (count := len(set(patient.values()))) < 2:
+        lacking = [case.row.case for case in cases if case not in patient]
+        raise InputError(
+            f"Training needs healthy slices of two patients, and a fold has those of {count}"
+            + (f": {quoted_list(lacking)} have none inside their regions" if lacking else "")
+            + ". Add healthy scans, or raise --folds."
+        )
+    held = np.random.default_rng(seed).permutation(count)[: min(math.ceil(share * count), count - 1)]
+    return [case for case in usable if patient[case] not in held], [case for case in usable if patient[case] in held]
+
+
+class HealthyPatchSampler:
+    """Draws patches of healthy slices with a margin, so that rotation and scaling find pixels at the corners."""
+
+    def __init__(self, cases: Sequence[Case], cache: Cache, plan: AnomalyPlan) -> None:
+        self._cache, self._context, self._side = cache, plan.network.context, plan.training.patch_side
+        self._size = plan.augmentation.with_margin(self._side)
+        self._areas = {case: np.array(cache.part("healthy_area")[case]) for case in cases}
+        self._slices = [(case, index) for case, area in self._areas.items() for index in np.flatnonzero(area)]
+        # Slices are drawn by area. An organ's small ends are healthy far more often, and would crowd out its middle.
+        weights = np.array([self._areas[case][index] / len(self._areas[case]) for case, index in self._slices])
+        self._probabilities = weights / weights.sum()
+
+    def draw(self, random: np.random.Generator, batch_size: int) -> dict[str, np.ndarray]:
+        """Give `scans` (batch × sequences × slices × rows × columns) and the middle slice's `region`."""
+        scans, regions = [], []
+        for number in random.choice(len(self._slices), batch_size, p=self._probabilities):
+            case, index = self._slices[number]
+            region, area = self._cache.part("region")[case][index : index + 1], self._areas[case]
+            near = (index + np.arange(-self._context, self._context + 1)).clip(0, len(area) - 1)
+            near = np.where(area[near] > 0, near, index)  # A neighbour with a lesion is not shown either.
+            spare = np.array(region.shape[1:]) - self._side
+            start = np.where(spare < 0, spare // 2, random.integers(spare.clip(0) + 1)) - (self._size - self._side) // 2
+            corner, shape = np.array([0, *start]), np.array([1, self._size, self._size])
+            scans.append(crop_or_pad(self._cache[case][:, near], corner, shape * (len(near), 1, 1)))
+            regions.append(crop_or_pad(region, corner, shape, outside=0))
+        return {"scans": np.stack(scans), "region": np.stack(regions)}

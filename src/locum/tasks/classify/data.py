@@ -1,184 +1,174 @@
-"""Sorts the rows of a study's tables into the cohorts that its stages read."""
+"""Sorts the rows of a classification study into cohorts, and preprocesses them for training."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from locum.cohort.patients import Case
-from locum.cohort.table import LeftOut, Row, Table, normalised_name, normalised_value, read_table, rows_with_cells
-from locum.errors import Problems
+from locum.cohort.cache import SCANS, Arrays
+from locum.cohort.patients import Case, Stratum
+from locum.cohort.table import LeftOut, Row, Table, normalised_name, normalised_value, read_table
+from locum.errors import InputError, Problems, quoted_list
+from locum.images.geometry import full_region
+from locum.preprocessing.fingerprint import Fingerprint
+from locum.preprocessing.loading import Columns, load_as_planned
+from locum.preprocessing.plan import Preprocessing
+from locum.preprocessing.resampling import preprocess
 from locum.progress import Progress
+from locum.tasks.classify.config import ClassifySettings
 from locum.tasks.classify.labels import class_numbers, find_classes, map_teacher_classes, scarce_classes
-from locum.tasks.classify.preparation import Crop, Preparation
-from locum.tasks.classify.presets import PRESETS
-from locum.tasks.classify.settings import ClassifySettings
-from locum.tasks.classify.survey import Surveyed, plan_preparation, survey
-from locum.tasks.classify.teachers import TrainedTeacher
+from locum.tasks.contract import Dataset, SavedModel
+from locum.tasks.tables import CompleteRows, read_complete_rows
 
-LABELLED = "labelled"
-TEACHER = "teacher"
-TAUGHT = "labelled by the teacher"
-PRETRAINING = "pre-training"
+# The cohorts, by the names that the report gives them.
+LABELLED, TEACHER, PSEUDO_LABELLED, PRETRAINING = "labelled", "teacher", "labelled by the teacher", "pre-training"
 
 
-@dataclass
-class Data:
+@dataclass(frozen=True, kw_only=True)
+class ClassifyData(Dataset):
     classes: list[str]
-    student: Preparation
-    teacher: Preparation | None = None
-    trained_teacher: TrainedTeacher | None = None
-    cohorts: dict[str, list[Case]] = field(default_factory=dict)
-    partners: dict[Case, Case] = field(default_factory=dict)  # The teacher's scans of the same row, if paired.
-    uncropped: set[Case] = field(default_factory=set)  # Pre-trained on in random crops, at the preset's spacing.
-    left_out: list[LeftOut] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    columns: Columns
+    teacher_columns: Columns
+    teacher_fingerprint: Fingerprint | None
+    unlabelled: Fingerprint | None  # Of the separate table for pre-training.
+    partners: Mapping[Case, Case]  # If the teacher is paired, its scans of the same row.
+    saved_teacher: SavedModel | None
+    teacher_class_order: Sequence[int]  # The saved teacher's number for each of this study's classes.
 
 
-@dataclass
-class _Side:
-    """One table's rows that have all the scans of one network."""
+def read_data(
+    settings: ClassifySettings, saved: SavedModel | None, problems: Problems, progress: Progress
+) -> ClassifyData:
+    """Read and check the tables, and sort their rows into cohorts. It goes on past faults, to report them together."""
 
-    title: str
-    table: Table
-    rows: list[Row]
-    lacking: list[LeftOut]
-    surveyed: dict[Row, Surveyed]
-    labels: dict[Row, int] = field(default_factory=dict)
-
-    def cases(self) -> dict[Row, Case]:
-        return {row: Case(row, found.signatures, self.labels.get(row)) for row, found in self.surveyed.items()}
-
-
-class _Reader:
-    """Goes on past every fault for as long as anything is left to check."""
-
-    def __init__(self, settings: ClassifySettings, problems: Problems, progress: Progress) -> None:
-        self.settings, self.problems, self.progress = settings, problems, progress
-
-    def table(self, path: Path | None) -> Table | None:
-        with self.problems.collecting():
-            return read_table(path, self.problems) if path else None
+    def opened(path: Path | None) -> Table | None:
+        with problems.collecting():
+            return read_table(path, problems) if path else None
         return None
 
-    def side(self, title: str, table: Table | None, columns: list[str], crop: Crop, *, cropped: bool) -> _Side | None:
-        if table is None or not columns:
+    def read(title: str, table: Table | None, columns: Columns, required: Sequence[str]) -> CompleteRows | None:
+        if not (table and columns.scans):
             return None
-        required = columns + (crop.columns if cropped else [])
-        self.problems.add(*table.missing(required))
-        required = [column for column in required if table.has(column)]
-        rows, lacking = rows_with_cells(table.rows, required, title)
-        if not rows:
-            self.problems.add(table.no_row_with(required))
-        present = [column for column in columns if table.has(column)]
-        surveyed = survey(f"Reading {title}", rows if present else [], present, crop, self.problems, self.progress)
-        return _Side(title, table, rows, lacking, surveyed)
+        return read_complete_rows(title, table, columns, required, problems, progress)
 
-    def has_labels(self, side: _Side, column: str) -> bool:
-        self.problems.add(*side.table.missing([column]))
-        return side.table.has(column)
-
-    def label(self, side: _Side, column: str, numbers: Mapping[str, int], classes: Sequence[str]) -> None:
-        for row in side.rows:
-            if normalised_value(row[column]) in numbers:
-                side.labels[row] = numbers[normalised_value(row[column])]
-            elif row[column]:
-                self.problems.add(
-                    f"{row.place(column)}: no case with the student's scans is '{row[column]}'. Correct it."
-                )
-        folds = 2 if self.settings.split_by else self.settings.folds
-        self.problems.add(*scarce_classes(side.table, side.labels, classes, folds))
-
-    def classes(self, student: _Side | None, teacher: _Side | None, trained: TrainedTeacher | None) -> list[str]:
-        settings, classes = self.settings, None
-        if student and self.has_labels(student, settings.label):
-            with self.problems.collecting():
-                classes = find_classes(student.table, student.rows, settings.label, settings.positive)
-                self.label(student, settings.label, class_numbers(classes), classes)
-        column = settings.teacher_label or settings.label
-        if teacher and self.has_labels(teacher, column):
-            with self.problems.collecting():
-                if settings.teacher_cases:
-                    numbers = map_teacher_classes(teacher.table, teacher.rows, column, settings, classes)
-                else:
-                    numbers = class_numbers(classes or [])
-                if classes:
-                    self.label(teacher, column, numbers, classes)
-                if classes and trained:
-                    trained.match_classes(class_numbers(classes), numbers)
-        return classes or []
-
-
-def read_data(settings: ClassifySettings, problems: Problems, progress: Progress) -> Data:
-    reader = _Reader(settings, problems, progress)
-    crop, teacher_crop = _crops(settings)
-    trained = TrainedTeacher.of(settings.teacher_model, settings.teacher_inputs) if settings.teacher_model else None
-    teacher_crop = trained.described.preparation.crop if trained else teacher_crop
-    table = reader.table(settings.table)
-    if table:
+    columns = Columns(tuple(settings.inputs), roi=settings.roi, centre=settings.centre)
+    crop = saved.config if saved else columns if shares_crop(settings) else None
+    roi, centre = (crop.roi, crop.centre) if crop else (settings.teacher_roi, settings.teacher_centre)
+    theirs = Columns(tuple(settings.teacher_inputs), roi=roi, centre=centre)
+    if table := opened(settings.table):
         problems.add(*table.missing(settings.subgroups))
-    teacher_table = reader.table(settings.teacher_cases) if settings.teacher_cases else table
-    student = reader.side("the cases", table, settings.inputs, crop, cropped=True)
-    teacher = reader.side("the teacher's cases", teacher_table, settings.teacher_inputs, teacher_crop, cropped=True)
-    extra = reader.side("the unlabelled cases", reader.table(settings.unlabelled), settings.inputs, crop, cropped=False)
-    classes = reader.classes(student, teacher, trained)
+    teacher_table = opened(settings.teacher_cases) if settings.teacher_cases else table
+    student = read("the cases", table, columns, columns.crop_columns)
+    teacher = read("the teacher's cases", teacher_table, theirs, theirs.crop_columns)
+    extra = read("the unlabelled cases", opened(settings.unlabelled), columns, [])
+    classes, labels, teacher_labels, class_order = _read_labels(settings, student, teacher, saved, problems)
     problems.raise_any()
     assert student
 
-    preset = PRESETS[settings.preset]
-    clahe = preset.clahe if settings.clahe is None else settings.clahe
+    def cases_of(side: CompleteRows | None, numbers: Mapping[Row, int]) -> dict[Row, Case]:
+        unlabelled = (
+            {row: Case(row, each.signatures, has_reference=False) for row, each in side.fingerprint.cases.items()}
+            if side
+            else {}
+        )
+        return {
+            row: with_label(case, numbers[row], classes) if row in numbers else case for row, case in unlabelled.items()
+        }
 
-    def plan(side: _Side, columns: list[str], crop: Crop, size: tuple[int, int, int] | None) -> Preparation:
-        return plan_preparation([side.surveyed[row] for row in side.labels], columns, crop, preset.grids, size, clahe)
-
-    data = Data(classes, plan(student, settings.inputs, crop, settings.size))
-    cases = student.cases()
-    data.cohorts[LABELLED] = [case for case in cases.values() if case.stratum is not None]
-    data.cohorts[PRETRAINING] = [case for case in cases.values() if not extra or case.stratum is None]
-    if trained:
-        data.teacher, data.trained_teacher = trained.described.preparation, trained
+    cases, teachers = cases_of(student, labels), cases_of(teacher, teacher_labels)
+    partners = {cases[row]: case for row, case in teachers.items() if row in cases}
+    cohorts = {LABELLED: [case for case in cases.values() if case.has_reference]}
+    cohorts[PRETRAINING] = [case for case in cases.values() if not (extra and case.has_reference)]
+    cohorts[PRETRAINING] += cases_of(extra, {}).values()
     if teacher:
-        data.teacher = data.teacher or plan(teacher, settings.teacher_inputs, teacher_crop, settings.teacher_size)
-        _add_teacher(data, teacher, cases)
-    if extra:
-        _add_unlabelled(data, extra, preset.pretraining_spacing)
-    for side in filter(None, (student, teacher, extra)):
-        data.left_out += side.lacking
-        if unnamed := sum(not row["patient"] for row in side.rows):
-            data.notes.append(f"{unnamed} of {side.title} have no patient id, so each counts as a patient of its own.")
-    return data
-
-
-def _crops(settings: ClassifySettings) -> tuple[Crop, Crop]:
-    """A paired teacher that also reads the student's scans looks at the same region, unless it has its own."""
-    sector = not settings.keep_surround
-    crop = Crop(roi=settings.roi, box=settings.box, centre=settings.centre, sector=sector)
-    own = Crop(roi=settings.teacher_roi, box=settings.teacher_box, centre=settings.teacher_centre, sector=sector)
-    overlaps = not settings.teacher_cases and normalised_name(settings.inputs[0]) in map(
-        normalised_name, settings.teacher_inputs
+        cohorts[TEACHER] = [case for case in teachers.values() if case.has_reference]
+        cohorts[PSEUDO_LABELLED] = [case for pair in partners.items() if not pair[0].has_reference for case in pair]
+    sides = [side for side in (student, teacher, extra) if side]
+    labelled = teacher_labels | cases
+    left_out = [LeftOut(row, "the teacher's cases", "no label") for row in teachers if row not in labelled]
+    return ClassifyData(
+        cohorts=cohorts,
+        fingerprint=student.fingerprint.only(labels),
+        left_out=[*left_out, *(each for side in sides for each in side.left_out)],
+        notes=[note for side in sides for note in side.fingerprint.notes(side.title)],
+        mask_columns=[columns.roi, theirs.roi],
+        text_columns=[columns.centre, theirs.centre],
+        classes=classes,
+        columns=columns,
+        teacher_columns=theirs,
+        teacher_fingerprint=teacher.fingerprint.only(teacher_labels) if teacher else None,
+        unlabelled=extra.fingerprint if extra else None,
+        partners=partners,
+        saved_teacher=saved,
+        teacher_class_order=class_order,
     )
-    return crop, crop if overlaps and own == Crop(sector=sector) else own
 
 
-def _add_teacher(data: Data, side: _Side, students: Mapping[Row, Case]) -> None:
-    cases = side.cases()
-    data.partners = {students[row]: case for row, case in cases.items() if row in students}
-    data.cohorts[TEACHER] = [case for case in cases.values() if case.stratum is not None]
-    data.cohorts[TAUGHT] = [case for pair in data.partners.items() if pair[0].stratum is None for case in pair]
-    data.left_out += [
-        LeftOut(row, side.title, "no label")
-        for row, case in cases.items()
-        if case.stratum is None and row not in students
-    ]
+def shares_crop(settings: ClassifySettings) -> bool:
+    """Say whether the teacher takes the student's crop. It does if it is paired, reads that scan, and has no crop."""
+    overlaps = normalised_name(settings.inputs[0]) in map(normalised_name, settings.teacher_inputs)
+    has_own_crop = settings.teacher_roi or settings.teacher_box or settings.teacher_centre
+    return overlaps and not (settings.teacher_cases or has_own_crop)
 
 
-def _add_unlabelled(data: Data, side: _Side, spacing: float | None) -> None:
-    as_whole_volumes = spacing and data.student.inputs[data.student.lead].kind == "volume"
-    for row, case in side.cases().items():
-        if spacing and as_whole_volumes:
-            if (np.rint(side.surveyed[row].whole_extent / spacing) <= data.student.shape).any():
-                data.left_out.append(LeftOut(row, side.title, f"no larger than the grid at {spacing:g} mm"))
-                continue
-            data.uncropped.add(case)
-        data.cohorts[PRETRAINING].append(case)
+def with_label(case: Case, label: int, classes: Sequence[str]) -> Case:
+    return replace(case, stratum=Stratum(label, classes[label]), has_reference=True, label=label)
+
+
+def _read_labels(
+    settings: ClassifySettings,
+    student: CompleteRows | None,
+    teacher: CompleteRows | None,
+    saved: SavedModel | None,
+    problems: Problems,
+) -> tuple[list[str], dict[Row, int], dict[Row, int], list[int]]:
+    """Give the classes, the student's and the teacher's labels by row, and a saved teacher's class order."""
+    classes, labels, teacher_labels, order = list[str](), dict[Row, int](), dict[Row, int](), list[int]()
+
+    def has(side: CompleteRows, column: str) -> bool:
+        problems.add(*side.table.missing([column]))
+        return side.table.has(column)
+
+    def numbered(side: CompleteRows, column: str, numbers: Mapping[str, int]) -> dict[Row, int]:
+        found = {row: numbers[value] for row in side.rows if (value := normalised_value(row[column])) in numbers}
+        for row in (row for row in side.rows if row[column] and row not in found):
+            problems.add(f"{row.place(column)}: no case with the student's scans is '{row[column]}'. Correct it.")
+        problems.add(*scarce_classes(side.table, found, classes, 2 if settings.split_by else settings.folds))
+        return found
+
+    if student and has(student, settings.label):
+        with problems.collecting():
+            classes = find_classes(student.table, student.rows, settings.label, settings.positive)
+            labels = numbered(student, settings.label, class_numbers(classes))
+    if teacher and has(teacher, column := settings.teacher_label or settings.label):
+        with problems.collecting():
+            numbers = class_numbers(classes)
+            if settings.teacher_cases:
+                numbers = map_teacher_classes(teacher.table, teacher.rows, column, settings, classes or None)
+            teacher_labels = numbered(teacher, column, numbers) if classes else {}
+            if classes and saved:  # A study's teacher arm is saved with the classes of that study's student.
+                order = _class_order(
+                    saved.config.classes, class_numbers(classes) if saved.arm == "teacher" else numbers
+                )
+    return classes, labels, teacher_labels, order
+
+
+def _class_order(saved_classes: Sequence[str], numbers: Mapping[str, int]) -> list[int]:
+    meant = [numbers.get(normalised_value(name), -1) for name in saved_classes]
+    if sorted(meant) != sorted(set(numbers.values())):
+        raise InputError(
+            f"--teacher-model knows the classes {quoted_list(saved_classes)}, and needs to know {quoted_list(numbers)}."
+            " Rename them in the table."
+        )
+    return np.argsort(meant).tolist()
+
+
+def training_arrays(row: Row, columns: Columns, plan: Preprocessing, whole_at_mm: float | None = None) -> Arrays:
+    """Give a case on the plan's grid or, as the paper pre-trains, uncropped at `whole_at_mm` and without CLAHE."""
+    case = load_as_planned(row, Columns(columns.scans) if whole_at_mm else columns, plan)
+    if whole_at_mm:
+        shape = tuple(np.rint(full_region(case.lead).extent / whole_at_mm).astype(int).tolist())
+        inputs = {column: each.replace(clahe=False) for column, each in plan.inputs.items()}
+        plan = plan.replace(inputs=inputs, grid=plan.grid.replace(box=None, shape=shape, min_pixel=whole_at_mm))
+    return {SCANS: preprocess(case, plan)[0]}

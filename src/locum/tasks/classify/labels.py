@@ -1,28 +1,26 @@
-"""The classes of a study, and what a teacher's classes mean."""
+"""Finds a study's classes, and maps an unpaired teacher's classes to them."""
 
 from collections.abc import Mapping, Sequence
 
 from locum.cohort.table import Row, Table, normalised_value
 from locum.errors import InputError, quoted_list
-from locum.tasks.classify.settings import ClassifySettings
+from locum.tasks.classify.config import ClassifySettings
 
 PLAINLY_POSITIVE = {("0", "1"): "1", ("no", "yes"): "yes", ("false", "true"): "true"}
 
 
 def spellings(rows: Sequence[Row], column: str) -> dict[str, str]:
-    """Each label, by its folded form, as it is most often written."""
+    """Map each label's normalised form to its most common spelling."""
     written: dict[str, list[str]] = {}
     for row in rows:
         if row[column]:
             written.setdefault(normalised_value(row[column]), []).append(row[column])
-    return {
-        key: key if key.isdigit() else max(sorted(set(forms)), key=forms.count)
-        for key, forms in sorted(written.items())
-    }
+    commonest = {key: max(sorted(set(forms)), key=forms.count) for key, forms in sorted(written.items())}
+    return {key: key if key.isdigit() else form for key, form in commonest.items()}
 
 
 def find_classes(table: Table, rows: Sequence[Row], column: str, positive: str | None) -> list[str]:
-    """The classes in order. Of two, the second is the positive one."""
+    """List the classes in order. Of two, the second is the positive one."""
     found = spellings(rows, column)
     place = f"{table.path}, column '{column}'"
     if len(found) < 2:
@@ -47,25 +45,23 @@ def class_numbers(classes: Sequence[str]) -> dict[str, int]:
 def map_teacher_classes(
     table: Table, rows: Sequence[Row], column: str, settings: ClassifySettings, classes: Sequence[str] | None
 ) -> dict[str, int]:
-    """Which of our classes each of an unpaired teacher's means. Equal names may mean opposites, so none is assumed.
+    """Give the student's class for each of an unpaired teacher's. Equal names may mean opposites, so none is assumed.
 
-    `classes` is None where ours are in doubt themselves: what can be checked without them still is.
+    `classes` is None if the student's could not be read. Then only the teacher's side is checked.
     """
     found = spellings(rows, column)
     place = f"{table.path}, column '{column}' has the classes {quoted_list(found.values()) or '(none)'}"
     if settings.teacher_classes:
         meanings = {normalised_value(theirs): ours for theirs, ours in settings.teacher_classes.items()}
         if meanings.keys() != found.keys():
-            raise InputError(
-                f"{place}, but --teacher-classes maps {quoted_list(settings.teacher_classes)}. Map each one."
-            )
+            mapped = quoted_list(settings.teacher_classes)
+            raise InputError(f"{place}, but --teacher-classes maps {mapped}. Map each one.")
         if classes is None:
             return {}
         numbers = class_numbers(classes)
         if set(map(normalised_value, meanings.values())) != numbers.keys():
-            raise InputError(
-                f"--teacher-classes maps to {quoted_list(meanings.values())}. Map to all of {quoted_list(classes)}."
-            )
+            mapped = quoted_list(meanings.values())
+            raise InputError(f"--teacher-classes maps to {mapped}. Map to all of {quoted_list(classes)}.")
         return {theirs: numbers[normalised_value(ours)] for theirs, ours in meanings.items()}
     if len(found) != 2 or (classes and len(classes) != 2):
         raise InputError(f"{place}. Say which of the student's each means: --teacher-classes THEIRS=OURS,...")
@@ -79,7 +75,7 @@ def map_teacher_classes(
 
 
 def scarce_classes(table: Table, labels: Mapping[Row, int], classes: Sequence[str], folds: int) -> list[str]:
-    """A problem for each class that cannot have a patient in every fold."""
+    """Give a problem for each class that cannot have a patient in every fold."""
     problems = []
     for number, name in enumerate(classes):
         rows = [row for row, label in labels.items() if label == number]

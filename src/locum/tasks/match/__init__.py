@@ -1,44 +1,18 @@
-"""Registers retinal photographs by learned keypoints. A small CNN teaches a transformer."""
+"""Registration of retinal photographs by learned keypoints, where a small CNN teaches a transformer (Nasser et al.)."""
 
-from __future__ import annotations
+from locum.tasks.contract import Task, lazy
+from locum.tasks.match.config import MatchConfig, MatchSettings
 
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from locum.tasks.contract import Experiment, Json, Predictor, Task
-from locum.tasks.match.settings import MatchSettings
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from locum.errors import Problems
-    from locum.progress import Progress
-
-
-class Match(Task):
-    summary = "Learn keypoints that register two photographs of a retina."
-    settings = MatchSettings
-
-    def experiment(self, settings: MatchSettings, problems: Problems, progress: Progress) -> Experiment:
-        from locum.tasks.match.experiment import MatchExperiment
-
-        return MatchExperiment(settings, problems, progress)
-
-    def predictor(self, description: Json) -> Predictor:
-        from locum.tasks.match.predictor import MatchPredictor
-
-        return MatchPredictor(description)
-
-    def network(self, description: Json) -> nn.Module:
-        from locum.tasks.match.architecture import build_network
-        from locum.tasks.match.description import Description
-
-        return build_network(Description.model_validate(description).architecture)
-
-    def write_demo(self, folder: Path) -> tuple[Json, Path]:
-        from locum.tasks.match.phantoms import write_demo
-
-        return write_demo(folder)
-
-
-TASK = Match()
+TASK = Task(
+    summary="Learn keypoints that register two photographs of a retina.",
+    settings=MatchSettings,
+    read_data=lazy(__name__, "data.read_data"),
+    make_plan=lazy(__name__, "method.make_plan"),
+    experiment=lazy(__name__, "method.experiment"),
+    config=MatchConfig,
+    network=lazy(__name__, "method.build_network"),
+    predictor=lazy(__name__, "predict.MatchPredictor"),
+    scorer=lazy(__name__, "metrics.MatchScorer"),
+    write_demo=lazy(__name__, "demo.write_demo"),
+    ensembles=False,  # The descriptors of different networks cannot be averaged.
+)

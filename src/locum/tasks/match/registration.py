@@ -1,115 +1,267 @@
-"""From two retinas to a transform, or to the reason why there is none."""
+"""Registers two retinas. Points are count × (x, y), and distances are in working pixels.
 
-from dataclasses import dataclass
+From top to bottom: keypoints and matches, robust fitting, refinement by correlation, and the whole with its refusals.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import cv2
 import numpy as np
+from scipy.special import expit
 
-from locum.tasks.match.correlation import Support, refine
-from locum.tasks.match.description import Method
-from locum.tasks.match.estimation import (
-    CLOSELY,
-    LOCAL_RESELECTIONS,
-    RESELECTIONS,
-    least_median_homography,
-    misses,
-    refit,
-    refit_locally,
-    robust_homography,
+from locum.inference.sliding_window import Network
+from locum.tasks.match.config import SIDE_MULTIPLE, Fitting, MatchConfig, Refinement, Refusal, RootSift
+from locum.tasks.match.retina import Retina
+from locum.tasks.match.transform import (
+    Transform,
+    apply_affine,
+    gaussian_weights,
+    monomials,
+    rotation,
+    translation,
+    warp,
 )
-from locum.tasks.match.features import Features, Finder, match
-from locum.tasks.match.preparation import Retina, shift
-from locum.tasks.match.transform import Transform, moved
 
-LEAST_INLIERS = 6
-FURTHEST_SHIFT = 30  # Of the retina itself, in working pixels. Keypoints can follow it further than patches can.
-LEAST_AGREEING, LEAST_AGREEMENT = 25, 0.17  # Patches, and their share of the overlap's. Different eyes reach a tenth.
-MOST_ZOOM, MOST_STRETCH = 3, 2
-RETRIES = (  # Degrees and zoom, beyond what a network was trained to ignore.
-    *((0, zoom) for zoom in (1 / 1.45, 1.45, 1 / 2.1, 2.1)),
-    *((degrees, 1) for degrees in (180, 90, -90, 45, -45, 135, -135)),
-)
-TOO_FEW = "too few keypoints match."
+MIN_MATCHES = 4  # They determine a homography.
 UNRELATED = "They show different eyes, overlap too little, or are too unclear."
+TOO_FEW = f"too few keypoints match. {UNRELATED}"
+
+
+@dataclass(frozen=True, eq=False)
+class Keypoints:
+    points: np.ndarray
+    descriptors: np.ndarray  # Count × length, with unit norm.
+
+
+def detect(retina: Retina, networks: Sequence[Network], config: MatchConfig) -> Keypoints:
+    """Take the local maxima of the network's heat map, with its descriptors there, or else RootSIFT's keypoints."""
+    if isinstance(plan := config.detection, RootSift):
+        return _root_sift(retina, plan)
+    (rows, columns), tile = retina.mask.shape, config.tile_side
+    padded = np.pad(retina.network_input(), [(0, -side % (tile or SIDE_MULTIPLE)) for side in (rows, columns)])
+    down, across = (side // tile if tile else 1 for side in padded.shape)
+    tiles = [[networks[0](part[None, None]) for part in np.hsplit(band, across)] for band in np.vsplit(padded, down)]
+    logits, descriptors = (np.block([[part[output] for part in band] for band in tiles]) for output in range(2))
+    heat = expit(logits[0, 0, :rows, :columns]) * retina.mask
+    local_max = cv2.dilate(heat, np.ones((2 * plan.radius + 1,) * 2, np.uint8))
+    y, x = np.nonzero((heat == local_max) & (heat > plan.threshold))
+    points = np.stack([x, y], axis=1)[np.argsort(-heat[y, x], kind="stable")[: plan.max_keypoints]].astype(float)
+    sampled = _bilinear(descriptors[0], (points + 0.5) * descriptors.shape[2] / len(padded) - 0.5)
+    return Keypoints(points, sampled / (np.linalg.norm(sampled, axis=1, keepdims=True) + 1e-12))
+
+
+def _bilinear(maps: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Sample channels × rows × columns at points. SciPy and OpenCV cannot take so many channels at once."""
+    last = np.array(maps.shape[:0:-1]) - 1
+    corner = points.clip(0, last - 1).astype(int)
+    (x, y), (across, down) = corner.T, (points.clip(0, last) - corner).T.astype(np.float32)
+    upper, lower = (maps[:, row, x] * (1 - across) + maps[:, row, x + 1] * across for row in (y, y + 1))
+    return (upper * (1 - down) + lower * down).T
+
+
+def _root_sift(retina: Retina, plan: RootSift) -> Keypoints:
+    sift = cv2.SIFT.create(plan.max_keypoints, contrastThreshold=plan.contrast_threshold)
+    keypoints, descriptors = sift.detectAndCompute(retina.clahe(), retina.mask.view(np.uint8))
+    if not keypoints:
+        return Keypoints(np.empty((0, 2)), np.empty((0, 128), np.float32))
+    shares = descriptors / (descriptors.sum(axis=1, keepdims=True) + 1e-12)
+    return Keypoints(np.array([each.pt for each in keypoints]), np.sqrt(shares))
+
+
+def match(moving: Keypoints, fixed: Keypoints, ratio: float) -> tuple[np.ndarray, np.ndarray]:
+    """Give the moving and the fixed points that are mutual nearest neighbours, and pass Lowe's ratio test."""
+    if min(len(moving.points), len(fixed.points)) < 2:
+        return np.empty((0, 2)), np.empty((0, 2))
+    cosines = moving.descriptors @ fixed.descriptors.T
+    each, nearest = np.arange(len(cosines)), cosines.argmax(axis=1)
+    best = cosines[each, nearest]
+    is_mutual = best == cosines.max(axis=0)[nearest]
+    cosines[each, nearest] = -1
+    kept = is_mutual & (1 - best < ratio**2 * (1 - cosines.max(axis=1)))  # A squared distance is 2 − 2 × the cosine.
+    return moving.points[kept], fixed.points[nearest[kept]]
+
+
+def residuals(transform: Transform, moving: np.ndarray, fixed: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(transform.to_fixed(moving) - fixed, axis=1)
+
+
+def fit_homography(moving: np.ndarray, fixed: np.ndarray, centre: np.ndarray, plan: Fitting) -> Transform | None:
+    """Fit by LMedS, or by MAGSAC among the matches near a similarity, which RANSAC finds even when few are right."""
+    if len(moving) < MIN_MATCHES:
+        return None
+    if plan.lmeds:
+        homography = cv2.findHomography(moving, fixed, cv2.LMEDS)[0]
+        return None if homography is None else Transform.projective(homography, centre)
+    similarity = cv2.estimateAffinePartial2D(
+        moving, fixed, None, cv2.RANSAC, plan.similarity_threshold, plan.iterations, plan.confidence
+    )[0]
+    if similarity is None:
+        return None
+    near = np.linalg.norm(apply_affine(moving, similarity) - fixed, axis=1) < plan.preselection_threshold
+    if near.sum() < MIN_MATCHES:
+        return None
+    homography = cv2.findHomography(moving[near], fixed[near], cv2.USAC_MAGSAC, plan.inlier_threshold)[0]
+    return Transform.projective(np.vstack([similarity, (0, 0, 1)]) if homography is None else homography, centre)
+
+
+def fit_quadratic(transform: Transform, moving: np.ndarray, fixed: np.ndarray, plan: Fitting) -> Transform:
+    """Refit as a quadratic by reweighted least squares. Each round gives all matches new Tukey biweights."""
+    for threshold in plan.quadratic_thresholds:
+        weights = np.nan_to_num(1 - (residuals(transform, moving, fixed) / threshold) ** 2).clip(0) ** 2
+        if np.count_nonzero(weights) >= MIN_MATCHES:
+            transform = _least_squares(moving, fixed, weights, transform.centre, plan.quadratic_ridge)
+    return transform
+
+
+def fit_locally(
+    transform: Transform, moving: np.ndarray, fixed: np.ndarray, thresholds: Sequence[float], plan: Fitting
+) -> Transform:
+    """Refit as a quadratic plus Gaussian shifts on a grid, which follow swelling and fade away from all matches.
+
+    There is a round for each threshold t, in which a match with the residual r has the weight 1 / (1 + r²/t²)².
+    """
+    grid = plan.local_grid
+    to_grid = np.diag([*[(grid - 1) / (2 * transform.centre.max())] * 2, 1])
+    down, across = gaussian_weights(apply_affine(moving, to_grid), (grid, grid))
+    terms = (down[:, :, None] * across[:, None]).reshape(-1, grid**2)
+    for threshold in thresholds if len(moving) >= MIN_MATCHES else ():
+        weights = np.nan_to_num(1 / (1 + (residuals(transform, moving, fixed) / threshold) ** 2) ** 2)
+        quadratic = _least_squares(moving, fixed, weights, transform.centre, plan.quadratic_ridge)
+        weighted, unexplained = terms.T * weights, fixed - quadratic.to_fixed(moving)
+        shifts = np.linalg.solve(weighted @ terms + plan.local_ridge * np.eye(grid**2), weighted @ unexplained)
+        transform = replace(quadratic, to_grid=to_grid, shifts=shifts.reshape(grid, grid, 2))
+    return transform
+
+
+def _least_squares(
+    moving: np.ndarray, fixed: np.ndarray, weights: np.ndarray, centre: np.ndarray, ridge: float
+) -> Transform:
+    to_unit = np.vstack([np.column_stack([np.eye(2), -centre]) / centre.max(), (0, 0, 1)])
+    terms = monomials(apply_affine(moving, to_unit))
+    weighted, penalty = terms.T * weights, np.diag([0, 0, 0, ridge, ridge, ridge])
+    rows = np.linalg.lstsq(weighted @ terms + penalty, weighted @ fixed, rcond=None)[0].T
+    return Transform(np.vstack([rows, (0, 0, 1, 0, 0, 0)]), np.zeros(2)).compose(to_unit, np.eye(3))
+
+
+def refine(
+    transform: Transform, fixed: Retina, moving: Retina, plan: Refinement, fitting: Fitting
+) -> tuple[Transform, np.ndarray]:
+    """Refit to patches that are matched by correlation, and say of each patch in the overlap whether it agrees."""
+    fixed_vessels, vessels = (np.minimum(each.normalised, plan.max_brightness) for each in (fixed, moving))
+    mask = moving.mask.view(np.uint8)
+    found = cv2.goodFeaturesToTrack(vessels, 0, plan.corner_quality, plan.spacing, None, mask, plan.corner_window)
+    corners = np.empty((0, 2), int) if found is None else found.reshape(-1, 2).astype(int)
+    for search in plan.search_radii:
+        overlap = mask & warp(fixed.mask.view(np.uint8), transform.to_fixed, mask.shape, cv2.INTER_NEAREST)
+        inner = cv2.erode(overlap, np.ones((plan.patch_radius + 1,) * 2, np.uint8))
+        centres = corners[inner[corners[:, 1], corners[:, 0]] > 0][: plan.max_patches]
+        aligned = warp(fixed_vessels, transform.to_fixed, mask.shape)
+        offsets, correlations = _correlate(vessels, aligned, centres, plan.patch_radius, search)
+        kept, targets = correlations >= plan.min_correlation, transform.to_fixed(centres + offsets)
+        thresholds = (search, search / 2, *plan.thresholds)
+        transform = fit_locally(transform, centres[kept].astype(float), targets[kept], thresholds, fitting)
+    return transform, kept & (residuals(transform, centres, targets) < plan.agreement_threshold)
+
+
+def _correlate(
+    source: np.ndarray, target: np.ndarray, centres: np.ndarray, radius: int, search: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give each source patch's subpixel offset in the target, and its correlation, which is 0 at the search's edge."""
+    side, width = 2 * radius + 1, 2 * search + 1
+    source, target = np.pad(source, radius), np.pad(target, radius + search)
+    scores = np.empty((len(centres), width, width), np.float32)
+    for each, (x, y) in zip(scores, centres.tolist(), strict=True):
+        window = target[y : y + side + width - 1, x : x + side + width - 1]
+        each[:] = cv2.matchTemplate(window, source[y : y + side, x : x + side], cv2.TM_CCOEFF_NORMED)
+    peaks = np.stack(np.divmod(scores.reshape(-1, width * width).argmax(axis=1), width)[::-1], axis=1)
+    inner = peaks.clip(1, width - 2)
+
+    def score(x: int, y: int) -> np.ndarray:
+        return scores[np.arange(len(centres)), inner[:, 1] + y, inner[:, 0] + x]
+
+    vertices = [  # Of the parabola through the peak and its neighbours, in x and in y.
+        (score(x, y) - score(-x, -y)) / (4 * score(0, 0) - 2 * score(x, y) - 2 * score(-x, -y)).clip(1e-6)
+        for x, y in ((1, 0), (0, 1))
+    ]
+    return inner - search + np.stack(vertices, axis=1).clip(-1, 1), score(0, 0) * (peaks == inner).all(axis=1)
 
 
 @dataclass(frozen=True)
 class Registration:
-    """Its transforms are between the photographs' own pixels. There are none with under four matches."""
+    """The transform after each step, between the photographs' own pixels. A step that was not reached has None."""
 
     homography: Transform | None = None
     quadratic: Transform | None = None
-    transform: Transform | None = None  # The result, which is None if it was refused.
-    inliers: int = 0  # Of the keypoints' matches.
-    support: Support | None = None
+    transform: Transform | None = None  # The result, which is None if the pair was refused.
+    inliers: int = 0  # Among the keypoint matches.
+    agreement: float = 0  # The share of the overlap's patches that agree with the fit.
     refusal: str = ""
 
 
-def register(fixed: Retina, moving: Retina, find: Finder, method: Method) -> Registration:
-    return _from_matches(fixed, moving, match(find(moving), find(fixed), method.ratio), find, method)
+def register(
+    fixed: Retina, moving: Retina, networks: Sequence[Network], config: MatchConfig, *, retry: bool
+) -> Registration:
+    """Register a pair. With `retry`, one that is refused is tried again with the moving retina scaled or rotated."""
+    plan, fixed_keypoints = config.fitting, detect(fixed, networks, config)
 
+    def matches_of(retina: Retina) -> tuple[np.ndarray, np.ndarray]:
+        return match(detect(retina, networks, config), fixed_keypoints, config.detection.ratio)
 
-def register_at_any_angle(fixed: Retina, moving: Retina, find: Finder, method: Method) -> Registration:
-    """If the pair is refused as it is, tries the moving photograph turned and zoomed."""
-    first = register(fixed, moving, find, method)
-    for degrees, zoom in RETRIES if first.refusal else ():
-        matches = match(_seen_turned(moving, degrees, zoom, find), find(fixed), method.ratio)
-        if not (found := _from_matches(fixed, moving, matches, find, method)).refusal:
+    def attempt(points: np.ndarray, partners: np.ndarray) -> Registration:
+        if not (homography := fit_homography(points, partners, moving.centre, plan)):
+            return Registration(refusal=TOO_FEW)
+        if plan.rematch:
+            aligned = moving.warped(homography.to_moving, fixed.mask.shape)
+            second = fit_homography(*matches_of(aligned), fixed.centre, plan)
+            homography = homography.compose(np.eye(3), second.matrix[:, :3]) if second else homography
+        return _from_homography(homography, points, partners, fixed, moving, config)
+
+    first = attempt(*matches_of(moving))
+    retries = [(0.0, scale) for each in config.refusal.retry_scales for scale in (1 / each, each)]
+    retries += [(degrees, 1.0) for degrees in config.refusal.retry_rotations]
+    for degrees, scale in retries if retry and first.refusal else ():
+        side = round(scale * max(moving.mask.shape))
+        back = translation(*moving.centre) @ rotation(degrees, 1 / scale) @ translation(-side / 2, -side / 2)
+        points, partners = matches_of(moving.warped(partial(apply_affine, affine=back), (side, side)))
+        if not (found := attempt(apply_affine(points, back), partners)).refusal:
             return found
     return first
 
 
-def _seen_turned(retina: Retina, degrees: float, zoom: float, find: Finder) -> Features:
-    side = round(zoom * max(retina.field.shape))
-    turn = np.vstack([cv2.getRotationMatrix2D((0, 0), degrees, 1 / zoom), (0, 0, 1)])
-    back = partial(moved, affine=shift(*retina.centre) @ turn @ shift(-side / 2, -side / 2))
-    found = find(retina.warped(back, (side, side)))
-    return Features(back(found.points), found.descriptors)
-
-
-def _from_matches(
-    fixed: Retina, moving: Retina, matches: tuple[np.ndarray, np.ndarray], find: Finder, method: Method
+def _from_homography(
+    homography: Transform, points: np.ndarray, partners: np.ndarray, fixed: Retina, moving: Retina, config: MatchConfig
 ) -> Registration:
-    is_papers = method.geometry == "paper"
-    homography = (least_median_homography if is_papers else robust_homography)(*matches, moving.centre)
-    if homography is None:
-        return Registration(refusal=f"{TOO_FEW} {UNRELATED}")
-    if is_papers:
-        homography = _matched_again(homography, fixed, moving, find, method)
-    quadratic = refit(homography, *matches, RESELECTIONS)
-
     def in_own_pixels(transform: Transform) -> Transform:
-        return transform.between(moving.affine, np.linalg.inv(fixed.affine))
+        return transform.compose(moving.affine, np.linalg.inv(fixed.affine))
 
     def inliers(transform: Transform) -> int:
-        return int((misses(transform, *matches) < CLOSELY).sum())
+        return int((residuals(transform, points, partners) < plan.inlier_threshold).sum())
 
-    so_far = partial(Registration, in_own_pixels(homography), in_own_pixels(quadratic))
-    if inliers(quadratic) < LEAST_INLIERS:
-        return so_far(None, inliers(quadratic), None, f"{TOO_FEW} {UNRELATED}")
-    near = misses(quadratic, *matches) < FURTHEST_SHIFT
-    local = refit_locally(quadratic, matches[0][near], matches[1][near], LOCAL_RESELECTIONS)
-    refined, support = refine(local, fixed, moving)
-    result, refusal = homography if is_papers else refined, _refusal(refined, support, fixed, moving)
-    return so_far(None if refusal else in_own_pixels(result), inliers(result), support, refusal)
-
-
-def _matched_again(first: Transform, fixed: Retina, moving: Retina, find: Finder, method: Method) -> Transform:
-    """The paper's second pass: warp, match again and compose."""
-    warped = moving.warped(first.to_moving, fixed.field.shape)
-    second = least_median_homography(*match(find(warped), find(fixed), method.ratio), fixed.centre)
-    return first.between(np.eye(3), second.matrix[:, :3]) if second else first
+    plan = config.fitting
+    quadratic = fit_quadratic(homography, points, partners, plan)
+    steps = in_own_pixels(homography), in_own_pixels(quadratic)
+    if inliers(quadratic) < config.refusal.min_inliers:
+        return Registration(*steps, inliers=inliers(quadratic), refusal=TOO_FEW)
+    near = residuals(quadratic, points, partners) < plan.max_local_shift
+    local = fit_locally(quadratic, points[near], partners[near], plan.local_thresholds, plan)
+    refined, agrees = refine(local, fixed, moving, config.refinement, plan)
+    result = homography if plan.homography_only else refined
+    if refusal := _refusal(refined, agrees, fixed, moving, config.refusal):
+        return Registration(*steps, inliers=inliers(result), refusal=f"{refusal} {UNRELATED}")
+    return Registration(*steps, in_own_pixels(result), inliers(result), float(agrees.mean()))
 
 
-def _refusal(transform: Transform, support: Support, fixed: Retina, moving: Retina) -> str:
-    if support.agreeing < max(LEAST_AGREEING, LEAST_AGREEMENT * support.patches):
-        return f"at the best fit, only {support.agreeing} of {support.patches} patches agree. {UNRELATED}"
-    points = np.argwhere(moving.field[::16, ::16])[:, ::-1] * 16.0
-    overlap = points[(np.abs(transform.to_fixed(points) - fixed.centre) <= fixed.centre).all(axis=1)]
-    slopes = transform.slopes(overlap)
-    most, least = np.linalg.svd(slopes, compute_uv=False).T
-    is_plausible = (np.linalg.det(slopes) > 0) & (most < MOST_STRETCH * least) & (least > 1 / MOST_ZOOM)
-    if not (is_plausible & (most < MOST_ZOOM)).all():
-        return f"the best fit would fold or stretch the retina. {UNRELATED}"
-    return ""
+def _refusal(transform: Transform, agrees: np.ndarray, fixed: Retina, moving: Retina, plan: Refusal) -> str:
+    """Say why a fit is refused, if too few patches agree with it, or its Jacobian is implausible in the overlap."""
+    if agrees.sum() < max(plan.min_agreeing, plan.min_agreement * len(agrees)):
+        return f"at the best fit, only {agrees.sum()} of {len(agrees)} patches agree."
+    points = np.argwhere(moving.mask[:: plan.jacobian_stride, :: plan.jacobian_stride])[:, ::-1] * float(
+        plan.jacobian_stride
+    )
+    jacobians = transform.jacobian(points[(np.abs(transform.to_fixed(points) - fixed.centre) <= fixed.centre).all(1)])
+    largest, smallest = np.linalg.svd(jacobians, compute_uv=False).T
+    is_plausible = (np.linalg.det(jacobians) > 0) & (largest < plan.max_anisotropy * smallest)
+    is_plausible &= (smallest > 1 / plan.max_scale) & (largest < plan.max_scale)
+    return "" if is_plausible.all() else "the best fit would fold or stretch the retina."

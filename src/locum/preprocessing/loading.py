@@ -1,0 +1,122 @@
+"""Reads a case's scans and masks into one world space."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from locum.cohort.scans import read_scans
+from locum.cohort.table import Row
+from locum.errors import InputError, Problems, error_location
+from locum.images.geometry import contains, full_region, overlap
+from locum.images.masks import read_mask
+from locum.images.scan import Scan
+from locum.preprocessing.plan import LEAD_ORDER, Preprocessing, Registration
+from locum.preprocessing.registration import moved, rigid_correction
+
+MIN_OVERLAP = 0.25
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that are read of a row. Empty cells are skipped."""
+
+    scans: tuple[str, ...]
+    mask: str | None = None
+    roi: str | None = None
+    centre: str | None = None  # A column, or one point for all cases.
+    voxelwise: bool = False  # Whether the scans must lie on one another, as they must for a mask to be predicted.
+
+    @property
+    def crop_columns(self) -> list[str]:
+        return [name for name in (self.roi, self.centre) if name and parse_point(name) is None]
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedCase:
+    """A row's scans by column, with its mask, its region of interest and the centre of its crop."""
+
+    row: Row
+    scans: Mapping[str, Scan]
+    lead_column: str  # The first volume or, with none, the first clip or picture. Results are on its grid.
+    mask: Scan | None = None
+    roi: Scan | None = None
+    centre: np.ndarray | None = None
+
+    @property
+    def lead(self) -> Scan:
+        return self.scans[self.lead_column]
+
+
+def load_case(row: Row, columns: Columns, registration: Registration | None = None) -> LoadedCase:
+    """Read and check a row. If its scans are registered, a mask moves with the first scan that shares its grid."""
+    scans, problems, masks = read_scans(row, [column for column in columns.scans if row[column]]), Problems(), {}
+    lead_column = min(scans, key=lambda column: LEAD_ORDER.index(scans[column].kind))
+    lead = scans[lead_column]
+    for column, scan in scans.items() if columns.voxelwise else ():
+        with problems.collecting(), error_location(row.place(column)):
+            _require_overlap(scan, lead, lead_column)
+    for column in (each for each in (columns.mask, columns.roi) if each and row[each]):
+        with problems.collecting(), error_location(row.place(column)):
+            masks[column] = read_mask(row.path(column), lead)
+            if column == columns.roi and not masks[column].array.any():
+                raise InputError("the mask is empty. Draw the region, or empty this cell to leave the case out.")
+    problems.raise_any()
+
+    if registration and registration.enabled:
+        drawn_on = {
+            name: next((column for column, scan in scans.items() if _same_grid(scan, mask)), None)
+            for name, mask in masks.items()
+        }
+        for column in (column for column in scans if column != lead_column):
+            with error_location(row.place(column)):
+                correction = rigid_correction(scans[column], lead, registration)
+            scans[column] = moved(scans[column], correction)
+            masks |= {name: moved(mask, correction) for name, mask in masks.items() if drawn_on[name] == column}
+    mask, roi = (masks.get(column or "") for column in (columns.mask, columns.roi))
+    return LoadedCase(row, scans, lead_column, mask, roi, _centre(row, columns.centre, lead))
+
+
+def load_as_planned(row: Row, columns: Columns, plan: Preprocessing) -> LoadedCase:
+    """Read and register a row's scans as a plan says, and refuse any of another kind than it expects."""
+    case = load_case(row, columns, plan.registration)
+    for column, scan in case.scans.items():
+        if scan.kind != (expected := plan.inputs[column].kind):
+            raise InputError(f"{row.place(column)}: this is a {scan.kind}. Give a {expected}.")
+    return case
+
+
+def parse_point(text: str) -> np.ndarray | None:
+    """Read three numbers, however they are separated. Give None if the text is something else."""
+    text = text.strip("()[] ")
+    # With another separator between the numbers, a comma can only be a decimal one.
+    for parts in (text.split(","), re.split(r"[;\s]+", re.sub(r"(?<=\d),(?=\d)", ".", text))):
+        if len(parts) == 3 and all(re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)\s*", part) for part in parts):
+            return np.array(parts, float)
+    return None
+
+
+def _centre(row: Row, given: str | None, scan: Scan) -> np.ndarray | None:
+    if not given or not (text := row[given] if parse_point(given) is None else given):
+        return None
+    if (point := parse_point(text)) is None or not contains(scan, point):
+        middle = " ".join(f"{value:.0f}" for value in full_region(scan).centre)
+        raise InputError(
+            f"{row.place(given)}: '{text}' is not a point in the scan. Give x, y and z in RAS mm; the scan's middle is"
+            f" {middle}."
+        )
+    return point
+
+
+def _require_overlap(scan: Scan, lead: Scan, lead_column: str) -> None:
+    if scan.kind == "clip":
+        raise InputError("this is a clip. This task takes volumes and 2D images; save the frame that you want.")
+    if scan.kind != lead.kind or (scan.kind != "volume" and scan.shape != lead.shape):
+        raise InputError(f"this cannot be laid over '{lead_column}'. Give two volumes, or two pictures of one size.")
+    if overlap(scan, lead) < MIN_OVERLAP:
+        raise InputError(f"this does not overlap '{lead_column}' in world space. Check that it is this case's.")
+
+
+def _same_grid(one: Scan, other: Scan) -> bool:
+    return one.shape == other.shape and np.allclose(one.affine, other.affine, atol=1e-3)

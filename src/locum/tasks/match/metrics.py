@@ -1,0 +1,103 @@
+"""Scores registrations by the FIRE protocol, for the final transform and for each earlier step of the fit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from locum.cohort.patients import Case
+from locum.cohort.table import normalised_value
+from locum.evidence.classification import safe_divide
+from locum.evidence.estimates import Results
+from locum.evidence.registration import MAX_LARGEST_ERROR, MAX_MEDIAN_ERROR, THRESHOLDS, outcome, successes
+from locum.tasks.contract import Chart, Scorer
+from locum.tasks.match.config import MatchConfig
+from locum.tasks.match.pairs import Pair, categories
+from locum.tasks.match.registration import Registration
+from locum.tasks.match.transform import Transform
+
+OUTCOMES = ("acceptable", "inaccurate", "failed")
+EARLIER_STEPS = ("homography", "quadratic")
+
+
+@dataclass(frozen=True)
+class Output:
+    errors: dict[str, np.ndarray]  # Of each control point, under the `result` and each earlier step. NaN if refused.
+    inliers: int
+
+    @classmethod
+    def of(cls, found: Registration, pair: Pair) -> "Output":
+        def errors(transform: Transform | None) -> np.ndarray:
+            assert pair.moving_points is not None and pair.fixed_points is not None
+            mapped = transform.to_fixed(pair.moving_points) if transform else np.nan
+            return pair.scale * np.linalg.norm(mapped - pair.fixed_points, axis=1)
+
+        steps = {"result": found.transform, "homography": found.homography, "quadratic": found.quadratic}
+        return cls({name: errors(transform) for name, transform in steps.items()}, found.inliers)
+
+
+class MatchScorer(Scorer):
+    output_type = Output
+    metric_notes = (
+        f"AUC is the share of pairs whose mean error is under t pixels, averaged over t = 1 to {THRESHOLDS[-1]}."
+        " mAUC is its plain mean over the categories. A pair is inaccurate if its median error is over"
+        f" {MAX_MEDIAN_ERROR} pixels or its largest over {MAX_LARGEST_ERROR}, and failed if it has under four matches"
+        " or was refused. All arms share one geometry, so the rows show what the keypoints contribute. mAUC at the"
+        " homography and at the quadratic, before any refinement or refusal, shows what the geometry does."
+    )
+
+    def __init__(self, config: MatchConfig, cases: Sequence[Case]) -> None:
+        self._spellings = categories(cases)
+        self._by_category = {f"auc_{key}": name for key, name in self._spellings.items() if len(self._spellings) > 1}
+        self.metric_names = {
+            "mauc": "mAUC",
+            **{f"mauc_{step}": f"mAUC at the {step}" for step in EARLIER_STEPS},
+            **{name: name.capitalize() for name in OUTCOMES},
+            **{metric: f"AUC, {name}" for metric, name in self._by_category.items()},
+        }
+
+    def results(self, cases: Sequence[Case], outputs: Sequence[Output], operating_point: None) -> Results:
+        errors = [output.errors["result"] for output in outputs]
+        return {
+            "category": np.array([self._spellings[normalised_value(case.stratum.name)] for case in cases]),
+            "outcome": np.array([outcome(each) for each in errors]),
+            "mean_error": np.array([each.mean() for each in errors]),
+            "median_error": np.array([np.median(each) for each in errors]),
+            "largest_error": np.array([each.max() for each in errors]),
+            "inliers": np.array([output.inliers for output in outputs]),
+        } | {f"{step}_error": np.array([output.errors[step].mean() for output in outputs]) for step in EARLIER_STEPS}
+
+    def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
+        """Compute each metric for each resample. One that lacks any of the cases' categories has no mAUC."""
+
+        def auc(column: str, category: str) -> np.ndarray:
+            inside = weights * (results["category"] == category)
+            return safe_divide(inside @ successes(results[column]).mean(axis=1), inside.sum(axis=1))
+
+        def mauc(column: str) -> np.ndarray:
+            return np.mean([auc(column, category) for category in np.unique(results["category"])], axis=0)
+
+        return {
+            "mauc": mauc("mean_error"),
+            **{f"mauc_{step}": mauc(f"{step}_error") for step in EARLIER_STEPS},
+            **{name: safe_divide(weights @ (results["outcome"] == name), weights.sum(axis=1)) for name in OUTCOMES},
+            **{metric: auc("mean_error", name) for metric, name in self._by_category.items()},
+        }
+
+    def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:
+        curves = {}
+        for name in dict.fromkeys(results["category"].tolist()):
+            errors = results["mean_error"][results["category"] == name]
+            title = f"Success, {name}" if self._by_category else "Success"
+            chart = Chart(title, "Threshold, pixels", "Share of pairs", "Pairs with a mean error under the threshold.")
+            curves[chart] = np.r_[0, THRESHOLDS], np.r_[0, successes(errors).mean(axis=0)]
+        return curves
+
+    def errors(self, results: Results) -> np.ndarray:
+        return np.nan_to_num(results["mean_error"], nan=np.inf)
+
+    def caption(self, result: Mapping[str, Any]) -> str:
+        if result["outcome"] == "failed":
+            return "Refused, and shown as it was given."
+        return f"Mean error {result['mean_error']:.1f} pixels, with {result['inliers']} inliers: {result['outcome']}."

@@ -1,0 +1,159 @@
+"""Derives a segmentation study's plan from its fingerprint."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from locum.errors import InputError, error_location
+from locum.images.patches import SIDE_MULTIPLE, round_up_side
+from locum.inference.config import SlidingWindow
+from locum.preprocessing.labels import BINARY
+from locum.preprocessing.plan import FixedSpacing, Preprocessing, Registration
+from locum.preprocessing.planner import Choice, Planner, because
+from locum.preprocessing.rules import plan_fixed_spacing, plan_inputs, plan_sector
+from locum.tasks.segment.config import Augmentation, Distillation, Patch, SegmentNetwork, SegmentPlan, SegmentSettings
+from locum.tasks.segment.data import LABELLED, TEACHER, SegmentData
+from locum.tasks.segment.method import plan_schedules
+from locum.training.weights import IMAGENET, plan_weights
+
+MAX_3D_ANISOTROPY, MIN_3D_SLICES = 3, 16
+PATCH_SHARE = {"cpu": 0.5, "gpu": 0.75}  # Of a slice's side. Small patches learn sooner.
+MAX_PATCH = {"cpu": (1, 160), "gpu": (1, 320)}  # The slices, and the side.
+MAX_3D_PATCH = {"cpu": (16, 64), "gpu": (64, 160)}
+SMALL_SIDE = 160
+OFF_CENTRE, ONE_SIDED = 0.05, 0.9  # Of half the scan's width, and of the masks.
+
+
+def make_plan(settings: SegmentSettings, data: SegmentData, planner: Planner) -> SegmentPlan:
+    """Plan the grid, then the patch, and then the networks and their training."""
+    own, fingerprint, device = planner["preprocessing"], data.fingerprint, settings.plan_for or "cpu"
+    inputs = plan_inputs(own, fingerprint, data.columns, "median_tissue")
+    given = {"spacing": own.option("spacing")}
+    if data.drawn_plane is not None:
+        given["plane"] = Choice(data.drawn_plane, "The masks were drawn in this plane.")
+    patch_choices: dict[str, Choice | None] = {}
+    if data.saved_teacher:  # Both networks see the same patches, so they need the same grid.
+        theirs, why = data.saved_teacher.config, "The saved teacher has this."
+        grid = theirs.preprocessing.grid
+        spacing = fingerprint.median_spacing(grid.plane) and grid.spacing
+        given |= because(why, plane=grid.plane, spacing=spacing, side=grid.side)
+        given |= because(why, slices=grid.slices) if data.drawn_plane is None else {}
+        patch_choices |= because(why, **dict(theirs.patch))
+
+    grid = plan_fixed_spacing(own, fingerprint, **given)
+    shape = fingerprint.median_shape(grid.plane, grid.spacing)
+    patch = _patch(planner["patch"], grid, shape, data, device, patch_choices)
+    if grid.plane is not None and data.drawn_plane is None and "slices" not in given:
+        resampled = Choice("resampled", "A 3D network, or a given --spacing, needs even slices.")
+        kept = Choice("kept if near", "Interpolating thick slices only blurs them.")
+        is_even = patch.is_3d or settings.spacing
+        grid = plan_fixed_spacing(own, fingerprint, **given, slices=resampled if is_even else kept)
+    registration = own["registration"].build(Registration, enabled=own.option("register"))
+    sector = plan_sector(own, fingerprint, inputs)
+    preprocessing = own.build(Preprocessing, inputs=inputs, sector=sector, registration=registration, grid=grid)
+    if data.saved_teacher:
+        with error_location("--teacher-model"):
+            _require_fitting_teacher(preprocessing.only(settings.teacher_inputs), patch, data)
+
+    is_small = not patch.is_3d and grid.side <= SMALL_SIDE
+    networks = {"network": _network(planner["network"], is_small, None)}
+    if settings.teacher_inputs and not data.saved_teacher:
+        networks["teacher_network"] = _network(planner["teacher_network"], is_small, networks["network"])
+    augmentation = planner["augmentation"].build(Augmentation, flip=_flip(data, grid))
+    flip_tta = Choice(augmentation.flip, "A scan is flipped only if training did so.", is_fixed=not augmentation.flip)
+    voxels = np.prod(shape if grid.plane is not None and data.drawn_plane is None else shape[1:])
+    return planner.build(
+        SegmentPlan,
+        preprocessing=preprocessing,
+        patch=patch,
+        **networks,
+        augmentation=augmentation,
+        distillation=planner["distillation"].build(Distillation) if settings.teacher_inputs else None,
+        **plan_schedules(planner, data, patch, float(voxels), device, trains_teacher="teacher_network" in networks),
+        sliding_window=planner["sliding_window"].build(SlidingWindow, flip_tta=flip_tta),
+    )
+
+
+def _patch(
+    planner: Planner,
+    grid: FixedSpacing,
+    shape: np.ndarray,
+    data: SegmentData,
+    device: str,
+    given: dict[str, Choice | None],
+) -> Patch:
+    is_even = grid.spacing and grid.spacing[0] <= MAX_3D_ANISOTROPY * grid.spacing[1] and shape[0] >= MIN_3D_SLICES
+    if grid.plane is None or planner.is_paper:
+        derived = Choice("2d", "The paper preset." if planner.is_paper else "The scans are 2D images.")
+    elif device == "gpu" and is_even and data.drawn_plane is None:
+        derived = Choice("3d", "The voxels are nearly isotropic, and there is a GPU.")
+    else:
+        derived = Choice("slices", "3D needs a GPU, nearly isotropic voxels and complete masks.")
+    derived = planner.option("dimensions") or given.get("dimensions") or derived
+    dimensions = planner.resolve(Patch, "dimensions", derived)
+    if grid.plane is None and dimensions.value != "2d":
+        raise InputError(f"--dimensions {dimensions.value} needs volumes, and these are 2D images. Leave it out.")
+
+    slices, longest = (MAX_3D_PATCH if dimensions.value == "3d" else MAX_PATCH)[device]
+    sides = (min(max(round_up_side(PATCH_SHARE[device] * side), 2 * SIDE_MULTIPLE), longest) for side in shape[1:])
+    why = f"This is about {PATCH_SHARE[device]:.0%} of a median slice's side, and at most {longest} pixels."
+    size = given.get("size") or Choice((max(1, min(slices, round(shape[0]))), *sides), why)
+    asked = planner.option("patch", lambda sides: (*size.value[: 3 - len(sides)], *sides))
+    patch = planner.build(Patch, **given | {"dimensions": dimensions, "size": asked or size})
+    if patch.is_3d != (patch.size[0] > 1):
+        raise InputError("A 3D patch needs several slices, and any other needs one. Change plan.patch.size.")
+    return patch
+
+
+def _network(planner: Planner, is_small: bool, student: SegmentNetwork | None) -> SegmentNetwork:
+    """Plan the student's network or, given that, the teacher's, which by default has the same encoder and weights."""
+    papers = Choice("fused", "The paper preset.") if student and planner.is_paper else None
+    architecture = planner.resolve(SegmentNetwork, "architecture", papers)
+    is_light, prefix = architecture.value == "light", "teacher_" if student else ""
+    weights, encoder = planner.option(f"{prefix}weights"), planner.option(f"{prefix}encoder")
+    if (
+        student
+        and is_light
+        and student.architecture == "light"
+        and not planner.resolve(SegmentNetwork, "encoder", encoder).value
+    ):
+        why = "The student has the same."
+        encoder = None if weights and "encoder" not in planner.options else Choice(student.encoder, why)
+        weights = weights or Choice(student.weights, why)
+    start = plan_weights(planner, weights, encoder, IMAGENET if is_light else "none", on_timm=is_light)
+    standard = None if is_light else Choice(32, "As in nnU-Net.")
+    width = planner.resolve(SegmentNetwork, "width", planner.option("width") or standard)
+    upscale = Choice(2.0 if student else 1.5, "The encoder's stem would shrink these small slices fourfold.")
+    is_upscaled = is_small and is_light and not width.value
+    start |= {"architecture": architecture, "width": width}
+    return planner.build(SegmentNetwork, **start, upscale=upscale if is_upscaled else None)
+
+
+def _flip(data: SegmentData, grid: FixedSpacing) -> Choice:
+    """Allow flipping unless a label keeps to one side, as the left kidney does: flipped, it would be another organ."""
+    offsets = defaultdict(list)
+    for row in dict.fromkeys(case.row for name in (LABELLED, TEACHER) for case in data.cohorts.get(name, [])):
+        case = data.fingerprint.cases[row]
+        region = case.regions[grid.plane]
+        for label, centroid in case.mask.centroids.items() if case.mask else ():
+            offset = 2 * (centroid - region.centre) @ region.directions[:, 2] / region.extent[2]
+            offsets[label if len(data.labels) > 1 else data.labels[0]].append(offset)
+    for label, own in sorted(offsets.items()):
+        if max(np.mean(np.array(own) > OFF_CENTRE), np.mean(np.array(own) < -OFF_CENTRE)) >= ONE_SIDED:
+            return Choice(False, f"Label {label} keeps to one side.")
+    return Choice(True, "No label keeps to one side.")
+
+
+def _require_fitting_teacher(ours: Preprocessing, patch: Patch, data: SegmentData) -> None:
+    assert data.saved_teacher
+    theirs = data.saved_teacher.config
+    plans = ours, theirs.preprocessing
+    kinds = [[(each.kind, each.channels, each.normalisation) for each in plan.channels] for plan in plans]
+    is_alike = kinds[0] == kinds[1] and (patch.is_3d, patch.neighbours) == (theirs.patch.is_3d, theirs.patch.neighbours)
+    if not is_alike or data.drawn_plane not in (None, theirs.preprocessing.grid.plane):
+        raise InputError("it was trained on another kind of scan, or another plane. Give a teacher for these scans.")
+    if data.labels != theirs.labels and not all(
+        len(each) == 1 and each[0] in BINARY for each in (data.labels, theirs.labels)
+    ):
+        known, given = list(theirs.labels), list(data.labels)
+        raise InputError(f"it knows the labels {known}, and these masks have {given}. Relabel them.")

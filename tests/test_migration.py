@@ -1,0 +1,47 @@
+"""Models of format 1 open through the migration. Never regenerate the stored folders: they stand for users' own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import blob, saved
+
+import locum
+from locum.model.manifest import MODEL_FORMAT, open_model
+from locum.tasks import TASKS
+
+STORED = Path(__file__).parent / "stored"
+OTHERS = json.loads((STORED / "other-format-1/expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def manuals_task(monkeypatch):
+    monkeypatch.setitem(TASKS, "regression", "regression")
+    monkeypatch.syspath_prepend(STORED.parents[1] / "docs/examples")
+
+
+@pytest.mark.parametrize("file", sorted(STORED.glob("*/*/model.json")), ids=lambda path: "/".join(path.parts[-3:-1]))
+def test_a_stored_model_takes_no_number_from_the_code(file):
+    before, model = file.read_bytes(), open_model(file.parent)
+    assert model.manifest.format == MODEL_FORMAT
+    assert json.loads(json.dumps(model.manifest.config)) == model.config.model_dump(mode="json")
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_an_export_a_narrow_video_network_and_a_model_with_no_network_predict_as_they_did(name, tmp_path):
+    model = locum.load_model(STORED / "other-format-1" / name, precision="fp32")
+    scan = saved(tmp_path / "a.nii", blob(6), np.diag([4.0, 4, 8, 1]))
+    [row] = model.predict(dict.fromkeys(model.predictor.reads, scan))
+    assert {column: row[column] for column in OTHERS[name]} == pytest.approx(OTHERS[name], rel=0.02, abs=1e-4)
+    assert len(model.networks) == (name != "anomaly-baseline")
+
+
+@pytest.mark.parametrize(("old", "new"), [('"preparation"', '"lost"'), ('"networks": 2', '"networks": "two"')])
+def test_a_damaged_model_of_format_1_is_named_as_such(tmp_path, old, new):
+    file = shutil.copytree(STORED / "segment-format-1/model", tmp_path / "model") / "model.json"
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(locum.InputError, match="is damaged"):
+        locum.load_model(file.parent)
