@@ -27,21 +27,38 @@ def signatures(scans: Mapping[str, Scan]) -> dict[str, Signature]:
     return {column: signature(scan) for column, scan in scans.items()}
 
 
-def signature(scan: Scan) -> Signature:
+def stats_and_digests(found: Mapping[str, Signature]) -> tuple[dict[str, ImageStats], dict[str, str]]:
+    """Give the parts of a case's signatures from which its warnings follow, by column."""
+    return {name: each.stats for name, each in found.items()}, {name: each.digest for name, each in found.items()}
+
+
+def pixel_digest(scan: Scan) -> str:
+    """Give a signature's `digest` alone, which is all that prediction needs."""
+    return _digest(_canonical_pixels(scan))
+
+
+def _canonical_pixels(scan: Scan) -> np.ndarray:
     if scan.kind == "volume":
         pixels = apply_orientation(scan.array, io_orientation(scan.affine)).T[None]
     else:
         pixels = scan.channels
-    pixels = np.ascontiguousarray(pixels, np.float32)
+    return np.ascontiguousarray(pixels, np.float32)
+
+
+def _digest(pixels: np.ndarray) -> str:
     digest = sha256(str(pixels.shape).encode())
     digest.update(pixels.data)
+    return digest.hexdigest()
 
+
+def signature(scan: Scan) -> Signature:
+    pixels = _canonical_pixels(scan)
     grey = pixels.mean(axis=0)
     projection = grey.mean(axis=int(np.argmin(grey.shape)) if scan.kind == "volume" else 0)
     small = cv2.resize(projection, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
     detail = (small - ndimage.gaussian_filter(small, 1)).ravel()  # Every head has the same outline; detail differs.
     return Signature(
-        digest.hexdigest(), detail / max(float(np.linalg.norm(detail)), 1e-12), image_stats(scan), content_digest(scan)
+        _digest(pixels), detail / max(float(np.linalg.norm(detail)), 1e-12), image_stats(scan), content_digest(scan)
     )
 
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from locum.cohort.output import read_versioned, write_json
 from locum.errors import InputError
 from locum.inference.ood import Ranges
+from locum.inference.swaps import ColumnPair
 from locum.model.migrations import from_format_1
 from locum.preprocessing.plan import OodMargins
 from locum.tasks import find_task
@@ -63,6 +64,7 @@ class Manifest(BaseModel):
     seen_before: list[SeenScans] = []  # The scans of the saved models that it started from, or was taught by.
     ood_ranges: dict[str, Ranges] = Field(alias="familiar")  # By column.
     ood_margins: OodMargins
+    column_pairs: list[ColumnPair] = []  # The columns that can be told apart. Format 1 has none.
     runtime: Literal["pytorch", "onnx"] = "pytorch"
 
     def has_seen(self, digest: str) -> bool:

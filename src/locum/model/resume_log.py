@@ -1,13 +1,12 @@
 """Logs the rows that a prediction has finished, so that the same command resumes where it stopped."""
 
 import json
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from hashlib import sha256
 from pathlib import Path
 
-from locum.cohort.output import create_folder, require_unused
-from locum.cohort.table import Row
+from locum.cohort.output import create_folder, file_stem, require_unused
 from locum.errors import InputError
 from locum.files import file_lock, handle_write_errors, partial_path, write_bytes
 from locum.progress import Progress
@@ -19,8 +18,8 @@ LOG, LOCK = ".unfinished", ".lock"
 class ResumeLog:
     """A file with a line for each finished row, after one for the model and options. A truncated line is skipped."""
 
-    def __init__(self, path: Path, identity: str, columns: Sequence[str]) -> None:
-        self._path, self._columns, self.finished = path, columns, dict[str, Json]()
+    def __init__(self, path: Path, identity: str) -> None:
+        self._path, self._entries = path, dict[str, Json]()  # The latest for each case.
         if not path.exists():
             write_bytes(path, identity.encode())
         first, *lines = path.read_bytes().split(b"\n")
@@ -31,25 +30,37 @@ class ResumeLog:
             )
         for line in lines:
             with suppress(ValueError):
-                self.finished |= json.loads(line)
+                self._entries |= json.loads(line)
 
-    def key(self, row: Row) -> str:
-        """Give a digest of the row's cells, and of the size and modification time of their files."""
-        cells: list[object] = [row.case]
-        for column in filter(row.__getitem__, self._columns):
-            cells.append((column, row[column]))
-            with suppress(OSError):
-                found = Path(str(row.path(column)).partition("#")[0]).stat()
-                cells.append((found.st_size, found.st_mtime_ns))
-        return sha256(repr(cells).encode()).hexdigest()
+    def finished(self, case: str, key: str) -> Json | None:
+        """Give a case's row if it was made under this key, and its output files are as they were written."""
+        entry = self._entries.get(case)
+        is_valid = entry and entry["key"] == key and self._outputs(entry["result"]) == entry["outputs"]
+        return entry["result"] if entry and is_valid else None
+
+    def remove_outputs(self, case: str) -> None:
+        """Delete a stale row's files, so that none is left beside a new row that failed or has fewer."""
+        for name in self._outputs(self._entries[case]["result"]) if case in self._entries else ():
+            with handle_write_errors(file := self._path.with_name(name)):
+                file.unlink()
 
     def add(self, key: str, result: Json) -> None:
         with handle_write_errors(self._path), self._path.open("a") as file:
-            file.write("\n" + json.dumps({key: result}))
+            entry = {"key": key, "result": result, "outputs": self._outputs(result)}
+            file.write("\n" + json.dumps({result["case"]: entry}))
+
+    def _outputs(self, result: Json) -> dict[str, int]:
+        """Give the checksum of each file that a row names. A task names its files after the case."""
+        found, stem = {}, file_stem(result["case"])
+        for name in result.values():
+            if isinstance(name, str) and name.startswith(stem):
+                with suppress(OSError, ValueError):
+                    found[name] = zlib.crc32(self._path.with_name(name).read_bytes())
+        return found
 
 
 @contextmanager
-def open_resume_log(folder: Path, identity: str, columns: Sequence[str], progress: Progress) -> Iterator[ResumeLog]:
+def open_resume_log(folder: Path, identity: str, progress: Progress) -> Iterator[ResumeLog]:
     """Open the log of a folder that is new, empty or unfinished. The log is removed when all is done."""
     path = folder / LOG
 
@@ -63,7 +74,7 @@ def open_resume_log(folder: Path, identity: str, columns: Sequence[str], progres
     with file_lock(folder / LOCK, progress):
         try:
             require_ours()
-            yield ResumeLog(path, identity, columns)
+            yield ResumeLog(path, identity)
             path.unlink()
         finally:
             if not path.exists():

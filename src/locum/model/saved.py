@@ -2,17 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from locum.cohort.output import file_stem, write_csv
 from locum.cohort.table import Row, normalised_name, read_table, row_of_scans
 from locum.errors import InputError, Problems, StorageError, quoted_list
+from locum.images.signature import pixel_digest
 from locum.images.stats import ImageStats, image_stats
-from locum.inference.ood import ood_warnings
+from locum.inference.ood import grid_pixel, ood_warnings
 from locum.inference.sliding_window import Network
+from locum.inference.swaps import swap_warnings
 from locum.model.manifest import SHIPPED_RETINA, Location, Manifest, ModelFolder, open_model
 from locum.model.resume_log import open_resume_log
+from locum.model.row_keys import file_stamp, row_keys
 from locum.progress import Progress
 from locum.tasks.contract import Json, Predictor
 
@@ -24,6 +31,7 @@ class Model:
     folder: ModelFolder
     predictor: Predictor
     networks: Sequence[Network]
+    version: str = ""  # It changes with the weights' files and the precision, so that a resumed prediction notices.
 
     @property
     def manifest(self) -> Manifest:
@@ -67,17 +75,27 @@ class Model:
             progress.advance()
         return results
 
+    def infer(self, row: Row, reference_column: str | None = None) -> Any:
+        """Run the predictor on a row, and refuse the row if a network's output is not finite."""
+        networks = [partial(_run_checked, network, row) for network in self.networks]
+        return self.predictor.infer(row, networks, reference_column)
+
     def _predict_into(self, folder: Path, rows: Sequence[Row], extras: Sequence[str], progress: Progress) -> list[Json]:
         identity = sha256(repr((self.manifest.model_dump_json(), extras)).encode()).hexdigest()
         results = []
-        with open_resume_log(folder, identity, [*self.predictor.reads, *self.predictor.may_read], progress) as log:
-            keys = [log.key(row) for row in rows]
-            if done := sum(key in log.finished for key in keys):
+        read = [*self.predictor.reads, *self.predictor.may_read]
+        with open_resume_log(folder, identity, progress) as log:
+            keys = row_keys(rows, read, self.version)
+            kept = [log.finished(row.case, key) for row, key in zip(rows, keys, strict=True)]
+            if done := sum(map(bool, kept)):
                 progress.say(f"Resuming: {done} of {len(rows)} cases are done.")
-            for row, key in zip(rows, keys, strict=True):
-                results.append(log.finished.get(key) or self._predict_row(row, folder, extras))
-                if key not in log.finished and results[-1]["status"] == "ok":
-                    log.add(key, results[-1])
+            for row, key, result in zip(rows, keys, kept, strict=True):
+                if not result:
+                    log.remove_outputs(row.case)
+                    result = self._predict_row(row, folder, extras)
+                    if result["status"] == "ok":
+                        log.add(key, result)
+                results.append(result)
                 progress.advance()
             columns = ["case", "status", "warning", *self.predictor.writes]
             columns += [name for each in results for name in each]
@@ -105,7 +123,7 @@ class Model:
             return result | {"status": f"{row.place(empty[0])}: the cell is empty, and the model needs it."}
         try:
             stem = folder / file_stem(row.case) if folder else None
-            inference = self.predictor.infer(row, self.networks)
+            inference = self.infer(row)
             cells = self.predictor.to_cells(inference, stem, extras)
         except StorageError:
             raise
@@ -115,17 +133,38 @@ class Model:
             return result | {"status": " ".join(error.problems)}
         cells = {name: value.name if isinstance(value, Path) else value for name, value in cells.items()}
         stats = {column: image_stats(scan) for column, scan in inference.scans.items()}
-        return result | cells | {"warning": " ".join([*self.warnings(stats), cells.get("warning", "")]).strip()}
+        digests = {column: pixel_digest(scan) for column, scan in inference.scans.items()}
+        warnings = [*self.warnings(stats, digests), cells.get("warning", "")]
+        return result | cells | {"warning": " ".join(warnings).strip()}
 
-    def warnings(self, stats: Mapping[str, ImageStats]) -> list[str]:
-        """Give the reasons to distrust a result from these scans."""
-        found = []
+    def warnings(self, stats: Mapping[str, ImageStats], digests: Mapping[str, str]) -> list[str]:
+        """Give the reasons to distrust a result, from its scans' statistics and pixel digests by column."""
+        manifest, config = self.manifest, self.folder.config
+        inputs = set(map(normalised_name, [*self.predictor.reads, *self.predictor.may_read]))
+        # Match is trained on single photographs, so its two columns are not among these, and may hold the same one.
+        trained = {column: each for column, each in digests.items() if normalised_name(column) in manifest.ood_ranges}
+        found = swap_warnings(stats, trained, [pair for pair in manifest.column_pairs if inputs >= set(pair.columns)])
+        if seen := [column for column, digest in digests.items() if manifest.has_seen(digest)]:
+            found.append(f"The model was trained on this very scan ({quoted_list(seen)}), so the result flatters it.")
+        grid = getattr(getattr(config, "preprocessing", None), "grid", None)
         for column, each in stats.items():
             found += [f"'{column}': {notice}." for notice in each.notices]
-            ranges = self.manifest.ood_ranges.get(normalised_name(column), {})
-            if reasons := ood_warnings(each, ranges, self.manifest.ood_margins):
+            ranges = manifest.ood_ranges.get(normalised_name(column), {})
+            pixel = grid_pixel(grid, ranges, has_roi=bool(getattr(config, "roi", None)))
+            if reasons := ood_warnings(each, ranges, manifest.ood_margins, pixel):
                 found.append(f"'{column}' is unlike the training scans: {'; '.join(reasons)}.")
         return found
+
+
+def _run_checked(network: Network, row: Row, *arrays: np.ndarray) -> Sequence[np.ndarray]:
+    """Run a network, and check its outputs before a threshold or a cast to bytes can hide a NaN."""
+    outputs = network(*arrays)
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise InputError(
+            f"{row.place()}: the network gave NaN or infinite values. Look for extreme values in the scan, and try"
+            " --precision fp32. If every case fails, the weights are damaged: copy or train the model again."
+        )
+    return outputs
 
 
 def load_model(folder: Location, device: str = "auto", precision: str = "auto") -> Model:
@@ -140,16 +179,19 @@ def load_model(folder: Location, device: str = "auto", precision: str = "auto") 
     predictor = model.task.predictor(model.config)
     if precision not in ("auto", "bf16", "fp32"):
         raise InputError(f"--precision {precision} is unknown. Choose auto, bf16 or fp32.")
+    weights = [file_stamp(file) for file in model.files]
     if model.manifest.runtime == "onnx":
         if device not in ("auto", "cpu") or precision == "bf16":
             raise InputError("An export runs on the CPU in fp32. Leave out --device and --precision.")
         from locum.model.onnx_runtime import load_graph
 
-        return Model(model, predictor, [load_graph(file) for file in model.files])
+        return Model(model, predictor, [load_graph(file) for file in model.files], repr(weights))
     from locum.model.pytorch import load_network
+    from locum.training.hardware import find_device, uses_bf16
 
     precision = "fp32" if precision == "auto" and not predictor.tolerates_bf16 else precision
-    return Model(model, predictor, [load_network(model, file, device, precision) for file in model.files])
+    version = repr((weights, bool(weights) and uses_bf16(find_device(device), precision)))
+    return Model(model, predictor, [load_network(model, file, device, precision) for file in model.files], version)
 
 
 def load_matcher(folder: Location, device: str) -> Model:

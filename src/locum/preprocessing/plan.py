@@ -200,8 +200,9 @@ class OodMargins(Section):
 
     why = "Held-out public scans of the same kind stayed within it."
     range_share: float = choice(0.25, "margin as a share of the training range", ge=0)
-    pixel: float = choice(1.5, "factor on pixel size", ge=1)
-    thickness: float = choice(1.75, "factor on slice spacing", ge=1)
+    pixel: float = choice(2.0, "factor on pixel size", "Resampling cannot restore detail that is missing.", ge=1)
+    thickness: float = choice(2.0, "factor on thicker slices", "Thick slices blur small structures.", ge=1)
+    thinner: float = choice(3.0, "factor on thinner slices", "They lose no detail, but are noisier and closer.", ge=1)
     width: float = choice(1.4, "factor on field of view", ge=1)
     depth: float = choice(1.75, "factor on coverage across slices", ge=1)
     range: float = choice(3.0, "factor on intensity range", ge=1)
@@ -210,6 +211,13 @@ class OodMargins(Section):
     dark_share: float = choice(0.15, "margin on the share of dark pixels")
     roughness: float = choice(0.12, "margin on roughness")
     border: float = choice(0.12, "margin on the border's brightness")
+    swap_min_patients: int = choice(5, "fewest patients to learn swapped columns from", "Fewer show no spread.", ge=3)
+    swap_ridge: PositiveFloat = choice(10.0, "ridge penalty for swaps", "It suited 20 public training cases.")
+    swap_noise: PositiveFloat = choice(0.005, "smallest difference in appearance", "Less may be rounding.")
+    swap_evidence: float = choice(6.0, "standard errors by which columns must differ", "Like columns stay under it.")
+    swap_margin: float = choice(0.1, "swap score below zero that warns", "Two like scans score near zero.", ge=0)
+    swap_deviations: float = choice(2.0, "deviations below the usual swap score", "Few right cases lie further.")
+    swap_folds: int = choice(10, "folds to find swapped training rows", "A row must not judge itself.", ge=2)
 
 
 class Plan(Section):

@@ -17,8 +17,10 @@ from locum.images.masks import read_mask
 from locum.images.reading import READERS, read_checked_scan
 from locum.images.scan import Scan
 from locum.images.signature import Signature, signature
+from locum.preprocessing.plan import OodMargins
 from locum.progress import Progress
 from locum.study.shortcuts import find_shortcuts
+from locum.study.training_scans import misplaced_scans
 
 MASK_COLUMNS = ("mask", "roi", "vessels", "seg", "segmentation")
 NOT_SCANS = (".csv", ".tsv", ".txt", ".json", ".xlsx")
@@ -62,6 +64,10 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
             for row, each in found.items()
             for column, scan in each.scans.items()
             for notice in scan.stats.notices
+        ],
+        "Scans in the wrong column": [
+            f"{row.place()}: {warning}"
+            for row, warning in misplaced_scans([Case(row, each.scans) for row, each in found.items()], OodMargins())
         ],
     }
     if label and table.has(label):

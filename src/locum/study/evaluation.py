@@ -12,7 +12,7 @@ from locum.cohort.patients import Case, link_patients
 from locum.cohort.table import LeftOut, Row, read_table, rows_with_cells
 from locum.errors import InputError, Problems
 from locum.evidence.estimates import Outcomes
-from locum.images.signature import signatures
+from locum.images.signature import signatures, stats_and_digests
 from locum.model.manifest import Location
 from locum.model.saved import Model, load_model
 from locum.progress import Progress
@@ -74,12 +74,10 @@ def evaluate(
     patients, scorer = link_patients(cases), loaded.folder.task.scorer(loaded.folder.config, cases)
     results = scorer.results(cases, list(assessed.values()), loaded.folder.config.operating_point)
     outcomes = {arm: Outcomes(np.array([patients.of[case] for case in cases]), [results], [np.zeros(len(cases))])}
-    warnings = [
-        " ".join(loaded.warnings({name: each.stats for name, each in case.signatures.items()})) for case in cases
-    ]
+    warnings = [" ".join(loaded.warnings(*stats_and_digests(case.signatures))) for case in cases]
     notes = [] if read.has("patient") else ["With no patient ids, each case counts as a patient of its own."]
     if warned := sum(map(bool, warnings)):
-        notes.append(f"{warned} case(s) have a warning in results.csv, as for being unlike the training scans.")
+        notes.append(f"{warned} case(s) have a warning in results.csv, as for swapped or unfamiliar scans.")
     findings = describe_scores(loaded.manifest.task, predictor.title, scorer, outcomes)
     findings |= {
         "design": "external test",
@@ -109,7 +107,7 @@ def _assess(
     progress.begin("Predicting", len(rows))
     for row in rows:
         with problems.collecting():
-            inference = model.predictor.infer(row, model.networks, reference)
+            inference = model.infer(row, reference)
             case = model.predictor.to_case(inference, Case(row, signatures(inference.scans)))
             assessed[case] = model.predictor.assess(inference)
         progress.advance()

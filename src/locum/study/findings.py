@@ -14,6 +14,7 @@ from locum.study.crossvalidation import Trained
 from locum.study.figures import INTERVALS, describe_cases, describe_chart, describe_scores, describe_subgroups
 from locum.study.shortcuts import find_shortcuts
 from locum.study.study import Study
+from locum.study.training_scans import misplaced_scans
 from locum.tasks.contract import Chart, Json
 from locum.tasks.stages import Arm, SavedNetwork, Stage
 from locum.training.processes import describe_hardware
@@ -90,10 +91,12 @@ def left_out(study: Study) -> list[LeftOut]:
 
 
 def reading_notices(study: Study) -> list[tuple[Row, str, str]]:
-    """List what had to be decided in reading each scan, with its row and column."""
-    cases = (case for cohort in study.cohorts.values() for case in cohort)
+    """List what had to be decided in reading each scan, and scans in the wrong column, with the row and column."""
+    cases = [case for cohort in study.cohorts.values() for case in cohort]
     scans = ((case.row, *each) for case in cases for each in case.signatures.items())
-    return list(dict.fromkeys((row, column, notice) for row, column, scan in scans for notice in scan.stats.notices))
+    notices = [(row, column, notice) for row, column, scan in scans for notice in scan.stats.notices]
+    notices += [(row, "its columns", text[:-1]) for row, text in misplaced_scans(cases, study.plan.ood_warnings)]
+    return list(dict.fromkeys(notices))
 
 
 def _chain(stage: Stage | SavedNetwork | None) -> list[Stage]:

@@ -2,8 +2,7 @@
 
 import filecmp
 import shutil
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -12,12 +11,9 @@ import numpy as np
 
 from locum import __version__
 from locum.cohort.output import create_folder, write_csv
-from locum.cohort.patients import Case
-from locum.cohort.table import normalised_name
 from locum.errors import InputError
 from locum.evidence.estimates import Outcomes
 from locum.files import handle_write_errors, write_bytes
-from locum.inference.ood import Ranges, training_ranges
 from locum.model.manifest import CARD, Manifest, SeenScans, network_file, open_model
 from locum.progress import Progress
 from locum.report.pages import Pictured, write_cases, write_model_card
@@ -28,6 +24,7 @@ from locum.study.saved_models import earlier_models
 from locum.study.splits import Split
 from locum.study.stages import Networks
 from locum.study.study import Study
+from locum.study.training_scans import ood_fields
 from locum.tasks.contract import Json, ModelConfig
 from locum.tasks.stages import Arm, in_order
 from locum.training.weights import safetensors_bytes
@@ -60,7 +57,7 @@ def write_model(study: Study, arm: Arm, config: ModelConfig, findings: Json, pro
             each.digest for cases in seen.values() for case in cases for each in case.signatures.values()
         ),
         seen_before=[each for earlier in earlier_models(study) for each in (earlier.seen, *earlier.seen_before)],
-        ood_ranges=_ood_ranges(own),
+        **ood_fields(own, study.plan.ood_warnings),
         ood_margins=study.plan.ood_warnings,
     )
     create_folder(draft)
@@ -89,15 +86,6 @@ def _is_same_model(model: Path, draft: Path) -> bool:
         networks = (filecmp.cmp(each, model / each.name, shallow=False) for each in draft.glob("network-*"))
         return before == now and all(networks)
     return False
-
-
-def _ood_ranges(cases: Sequence[Case]) -> dict[str, Ranges]:
-    """Measure the first case's table only, since an unpaired teacher's may use the same column for other scans."""
-    by_column = defaultdict(list)
-    for case in (case for case in cases if case.row.table == cases[0].row.table):
-        for column, each in case.signatures.items():
-            by_column[normalised_name(column)].append(each.stats)
-    return {column: training_ranges(stats) for column, stats in by_column.items()}
 
 
 def write_gallery(study: Study, saved: Arm, trained: Trained, outcomes: Mapping[Arm, Outcomes]) -> None:

@@ -54,7 +54,7 @@ def frames_of(file: Path) -> tuple[Frame, ...]:
     """Return a file's frames. A file that is not a DICOM image (an index, a report or a viewer) has none."""
     status = file.stat()
     try:
-        return _cached_frames(file, status.st_size, status.st_mtime_ns)
+        return _cached_frames(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     except InputError:
         raise
     except Exception as error:  # pydicom parses lazily, so damage surfaces as any kind of exception.
@@ -62,7 +62,7 @@ def frames_of(file: Path) -> tuple[Frame, ...]:
 
 
 @lru_cache(HEADER_CACHE_SIZE)
-def _cached_frames(file: Path, size: int, modified: int) -> tuple[Frame, ...]:
+def _cached_frames(file: Path, size: int, modified: int, changed: int) -> tuple[Frame, ...]:
     with file.open("rb") as stream:
         preamble = stream.read(132)
     is_dicom = preamble[128:] == b"DICM" or (preamble[:2] in (b"\x08\x00", b"\x02\x00") and preamble[3:4] == b"\x00")
