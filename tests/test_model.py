@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import movable_rows, read_rows, saved, write_rows
+from helpers import movable_rows, read_rows, row_of, saved, write_rows
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
@@ -25,13 +25,17 @@ def model(run):
 def test_saved_networks_predict_what_they_did_before_saving(run, phantoms, tmp_path):
     moved = locum.load_model(shutil.copytree(run.model, tmp_path / "moved"))
     rows = [row for row in read_rows(run.folder / "out_of_fold.csv") if row["arm"] == moved.manifest.arm]
-    point = moved.folder.config.operating_point
+    config, cases = moved.folder.config, movable_rows(phantoms / "mri.csv")
+    point, lows = config.operating_point, (1, *config.network.attenuations)
     for fold, network in enumerate(moved.networks):
+        tested = [number for number, row in enumerate(rows) if row["fold"] == str(fold)]
+        parts = np.array([moved.predictor.infer(row_of(mri=cases[each]["mri"]), [network]).logits for each in tested])
+        # Each fold weights the mean and the peaks as the other folds suggest, and the saved model as all of them do.
+        tried = [softmax(pair @ parts, axis=1)[:, 1] for low in lows for pair in np.array([(1, low), (low, 1)])]
+        assert pytest.approx([float(rows[each]["score_reduced"]) for each in tested], abs=1e-4) in map(list, tried)
         predicted = Model(moved.folder, moved.predictor, [network]).predict(phantoms / "mri.csv")
-        for before, after in zip(rows, predicted, strict=True):
-            if before["fold"] == str(fold):
-                logits = np.log([float(before["score_preserved"]), float(before["score_reduced"])])
-                assert after["p_reduced"] == pytest.approx(softmax(point.scale * logits + point.bias)[1], abs=1e-4)
+        expected = softmax(point.scale * (point.part_weights @ parts) + point.bias, axis=1)[:, 1]
+        assert [predicted[each]["p_reduced"] for each in tested] == pytest.approx(expected, abs=1e-4)
 
 
 def test_one_bad_case_does_not_stop_the_others(model, phantoms, tmp_path):

@@ -56,6 +56,8 @@ def _feature_extractor(old: Json) -> Json:
     network["dropped_stages"] = sum(max(old["shape"][1:]) < 7 * stride for stride in (32, 16))
     network |= {"motion": motion, "rotation_tta": is_slices and old.get("turned", False)}
     network |= {"pooling": "centre" if is_slices else "mean", "projection": old.get("projected")}
+    network |= {"slab": 1, "top_hat": None, "top_hat_gain": 1.0, "peaks": False, "peaks_by_place": False}
+    network |= {"peak_sharpness": 1.0, "peak_gains": (0.0, 0.0), "peak_epsilon": 1.0, "attenuations": ()}
     return network | CONSTANTS["pooling"]
 
 
@@ -63,7 +65,8 @@ def _classify(old: Json, arm: str, files: Sequence[Path]) -> Json:
     crop = old["preparation"]["crop"]
     config = {"label": old["label"], "classes": old["classes"], "roi": crop["roi"], "centre": crop["centre"]}
     config |= {"preprocessing": _fixed_shape(old["preparation"]), "network": _feature_extractor(old["architecture"])}
-    return config | {"saliency": CONSTANTS["saliency"], "operating_point": old["decision"]}
+    point = old["decision"] | {"priors": None, "part_weights": (1.0, 1.0)}
+    return config | {"saliency": CONSTANTS["saliency"], "operating_point": point}
 
 
 def _pretrain(old: Json, arm: str, files: Sequence[Path]) -> Json:

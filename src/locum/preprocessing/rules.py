@@ -6,7 +6,7 @@ import numpy as np
 
 from locum.errors import InputError
 from locum.preprocessing.fingerprint import Fingerprint
-from locum.preprocessing.plan import FixedShape, FixedSpacing, Input, Preprocessing, Registration, Sector
+from locum.preprocessing.plan import FixedShape, FixedSpacing, Input, Preprocessing, Registration, Sector, lead_kind
 from locum.preprocessing.planner import Choice, Planner
 
 SIDE_MULTIPLE, MIN_SIDE = 8, 32  # Of a fixed shape's rows and columns.
@@ -58,6 +58,7 @@ def plan_fixed_shape(
     *,
     box: Choice | None = None,
     shape: Choice | None = None,
+    all_frames: bool = False,
 ) -> Preprocessing:
     """Plan a grid like the median crop, with at most `limit` slices and pixels along a side, unless it is given."""
     sector, own = plan_sector(planner, fingerprint, inputs), planner["grid"]
@@ -71,6 +72,9 @@ def plan_fixed_shape(
     sides = extent[1:] / extent[1:].max() * min(native[1:].max(), limit[1])
     rows, columns = (max(MIN_SIDE, SIDE_MULTIPLE * round(side / SIDE_MULTIPLE)) for side in sides)
     why = f"The median crop is {' × '.join(f'{side:.0f}' for side in native)}; the limit is {limit[0]} × {limit[1]}²."
+    if all_frames and lead_kind(inputs) == "clip":  # Frames are picked and never blended, so any left out are lost.
+        native[0] = max(crop.extent[0] / crop.voxel[0] for crop in crops)
+        why += f" The longest clip has {native[0]:.0f} frames."
     slices = max(1, min(round(native[0]), limit[0]))
     shape = own.resolve(FixedShape, "shape", shape or Choice((slices, rows, columns), why))
     pixel = Choice(float(max(extent[1:] / shape.value[1:])), "Size may be the finding, so a small crop is padded.")

@@ -18,6 +18,9 @@ def random_affine(scans: Tensor, plan: ScanAugmentation) -> Tensor:
     entries = [cos, -sin * aspect, _uniform(scans, 2 * plan.shift), sin / aspect, cos, _uniform(scans, 2 * plan.shift)]
     planes = scans.flatten(1, 2).float()
     grid = functional.affine_grid(torch.cat(entries, dim=1).view(-1, 2, 3), list(planes.shape), align_corners=False)
+    if plan.pinned_edges:  # Movement along an axis falls to 0 at both its ends.
+        still = functional.affine_grid(torch.eye(2, 3, device=scans.device)[None], [1, *planes.shape[1:]], False)
+        grid = still + (grid - still) * (1 - still**2)
     return functional.grid_sample(planes, grid, padding_mode="border", align_corners=False).view(scans.shape)
 
 

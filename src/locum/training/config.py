@@ -42,18 +42,22 @@ class ScanAugmentation(Section):
     """Augmentation of whole scans. Intensities are in standard deviations. Nothing is flipped or played backwards."""
 
     enabled: bool = choice(True, "augmented", "A hundred patients are soon memorised.", paper=False)
-    rotation: NonNegativeFloat = choice(30.0, "rotation in degrees")
+    rotation: NonNegativeFloat = choice(15.0, "rotation in degrees", "More would hide which side is which.")
+    pinned_edges: bool = choice(True, "movement fades out at the edges", "Nothing may be moved out of view.")
     shift: Share = choice(0.05, "shift as a share of the side")
     scale: Share = choice(0.1, "scaling")
     log_gamma: NonNegativeFloat = choice(0.4, "log gamma")
     contrast: NonNegativeFloat = choice(0.2, "contrast")
     brightness: NonNegativeFloat = choice(0.2, "brightness")
-    shading: NonNegativeFloat = choice(0.4, "shading")
+    shading: NonNegativeFloat = choice(0.1, "shading", "More would hide a faint finding.")
     shading_knots: PositiveInt = choice(6, "shading knots along a side")
-    noise: NonNegativeFloat = choice(0.3, "noise")
+    noise: NonNegativeFloat = choice(0.1, "noise", "More would hide a small finding.")
     erase_tiles: PositiveInt = choice(8, "tiles along a side, for erasing")
-    max_erased: Share = choice(0.5, "largest share of tiles erased", "No single place may carry the answer.")
+    max_erased: Share = choice(0.0, "largest share of tiles erased", "A tile may hold the whole finding.")
     slice_share: float = choice(1.0, "share of the slices in a batch", "Every slice or frame is needed.", gt=0, le=1)
+
+    def unused(self) -> Collection[str]:
+        return super().unused() or ["erase_tiles"] * (not self.max_erased)
 
 
 class PatchAugmentation(Section):

@@ -105,15 +105,28 @@ class ClassifierNetwork(NetworkPlan):
     dropped_stages: int = choice(..., "last stages dropped", ge=0, le=3)
     motion: bool = choice(..., "differences between frames")
     rotation_tta: bool = choice(..., "averaged over four rotations")
-    pooling: Literal["centre", "mean"] = choice(..., "pooling")
+    slab: PositiveInt = choice(1, "slices or frames in a slab", "Each is read by itself.")
+    top_hat: PositiveInt | None = choice(9, "top-hat width in pixels", "Smaller things are amplified.", paper=None)
+    top_hat_gain: PositiveFloat = choice(4.0, "top-hat gain", "A small finding must stand out from organs' edges.")
+    pooling: Literal["centre", "mean"] = choice(..., "pooling of the mean")
     centre_in_plane: PositiveFloat = choice(0.35, "pooling width in plane", "The crop's edge is at 1.")
     centre_through_plane: PositiveFloat = choice(0.5, "pooling width across slices", "The last slice is at 1.")
     centre_floor: NonNegativeFloat = choice(0.02, "pooling weight added everywhere", "The edge must count a little.")
+    peaks: bool = choice(False, "peaks and their positions pooled too")
+    peaks_by_place: bool = choice(False, "features standardised at each place")
+    peak_sharpness: PositiveFloat = choice(4.0, "sharpness of the soft maximum", "One place must outweigh a thousand.")
+    peak_gains: tuple[NonNegativeFloat, NonNegativeFloat] = choice((0.5, 0.25), "gains on peaks and on positions")
+    peak_epsilon: PositiveFloat = choice(0.03, "variance added in standardising", "Noise in air must not be a peak.")
+    attenuations: tuple[Share, ...] = choice(
+        (0.5, 0.1), "weights tried on the mean or on the peaks", "Either may overfit, as the other folds will show."
+    )
     projection: PositiveInt | None = choice(None, "width of a linear projection", "No features are matched.")
 
     def unused(self) -> Collection[str]:
         unused = {"vit": ["encoder"], "video": ["encoder", "depth"], "slices": ["depth"]}[self.architecture]
-        unused += ["dropped_stages", "motion", "rotation_tta"] * (self.architecture != "slices")
+        unused += ["dropped_stages", "motion", "rotation_tta", "slab", "top_hat"] * (self.architecture != "slices")
+        unused += ["top_hat_gain"] * (self.architecture != "slices" or not self.top_hat)
+        unused += ["peaks_by_place", "peak_sharpness", "peak_gains", "peak_epsilon", "attenuations"] * (not self.peaks)
         unused += ["centre_in_plane", "centre_floor"] * (self.pooling != "centre")
         return unused + ["centre_through_plane"] * (self.pooling != "centre" or self.motion)
 
@@ -141,11 +154,16 @@ class Saliency(Section):
 
 
 class OperatingPoint(Section):
-    """Probabilities are softmax(scale · logits + bias). Of two classes, the second is predicted from `threshold` up."""
+    """Probabilities are softmax(scale · logits + bias), where the logits are a weighted sum of the network's parts.
+
+    Of two classes, the second is predicted from `threshold` up. Of more, it is the likeliest relative to `priors`.
+    """
 
     scale: float = choice(..., "calibration scale")
     bias: tuple[float, ...] = choice(..., "calibration bias")
     threshold: float | None = choice(None, "threshold")
+    priors: tuple[float, ...] | None = choice(None, "shares of the classes")
+    part_weights: tuple[float, float] = choice((1.0, 1.0), "weights of the mean's and the peaks' logits")
 
 
 class ClassifyPlan(Plan):

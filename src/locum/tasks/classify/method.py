@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
 from scipy.special import softmax
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,7 +19,7 @@ from locum.cohort.patients import Case
 from locum.cohort.table import LeftOut
 from locum.errors import InputError, quoted_list
 from locum.networks.arrays import as_function
-from locum.networks.classifier import CentreWeights, Classifier, FeatureExtractor
+from locum.networks.classifier import CentreWeights, Classifier, FeatureExtractor, PeakPooling
 from locum.networks.slices import SliceEncoder
 from locum.preprocessing.plan import Preprocessing
 from locum.preprocessing.planner import Planner, because
@@ -44,9 +45,9 @@ def build_encoder(
     channels, shape = len(preprocessing.channels), preprocessing.fixed_shape
     encoder: FeatureExtractor
     if plan.architecture == "slices":
-        encoder = SliceEncoder(
-            plan.encoder or "", channels, shape[1:], plan.width, plan.dropped_stages, plan.motion, plan.rotation_tta
-        )
+        sizes = plan.encoder or "", channels, shape[1:], plan.width, plan.dropped_stages
+        top_hat = (plan.top_hat, plan.top_hat_gain) if plan.top_hat else None
+        encoder = SliceEncoder(*sizes, plan.motion, plan.rotation_tta, plan.slab, top_hat, first_stage=plan.peaks)
     elif not plan.width:
         raise InputError(f"The {plan.architecture} network needs a width. Give it one.")
     elif plan.architecture == "vit":
@@ -64,13 +65,21 @@ def build_encoder(
 
 def build_classifier(config: ClassifyConfig, weights: Weights | None = None) -> Classifier:
     """Build the classifier. `weights` are its encoder's."""
-    plan = config.network
+    plan, scans = config.network, config.preprocessing
     through_plane = None if plan.motion else plan.centre_through_plane
     weighting = (
         CentreWeights(plan.centre_in_plane, through_plane, plan.centre_floor) if plan.pooling == "centre" else None
     )
-    encoder = build_encoder(plan, config.preprocessing, weights)
-    return Classifier(encoder, len(config.classes), weighting, plan.projection)
+    encoder = build_encoder(plan, scans, weights)
+    places = encoder.places if plan.peaks_by_place else None
+    peaks = PeakPooling(encoder.width, places, plan.peak_sharpness, plan.peak_gains, plan.peak_epsilon)
+    return Classifier(encoder, len(config.classes), weighting, plan.projection, peaks if plan.peaks else None)
+
+
+def cross_entropy(outputs: Sequence[Tensor], labels: Tensor) -> Tensor:
+    """Give each case's loss. The means' logits are also scored alone, or the quicker peaks would starve them."""
+    each = [functional.cross_entropy(own, labels, ignore_index=UNLABELLED, reduction="none") for own in outputs[::2]]
+    return torch.stack(each).mean(dim=0)
 
 
 @dataclass(frozen=True)
@@ -86,18 +95,18 @@ class DistillationLoss:
     on_features: bool
 
     def __call__(self, network: nn.Module, batch: Batch, done: float) -> Tensor:
-        logits, features = network(batch["scans"])
+        logits, features, *_ = outputs = network(batch["scans"])
         if self.on_features:  # A sum over hundreds of features would drown the cross-entropy.
             distance = (features - batch["soft_targets"]).abs().mean(dim=1)
         else:
             distance = (logits.softmax(dim=1) - batch["soft_targets"]).abs().sum(dim=1)
-        entropy = functional.cross_entropy(logits, batch["labels"], ignore_index=UNLABELLED, reduction="none")
+        entropy = cross_entropy(outputs, batch["labels"])
         weight = self.alpha ** (1 + int(done * self.epochs + 1e-9)) * batch["has_target"]
         return (weight * distance).mean() + masked_mean((1 - weight) * entropy, batch["labels"] != UNLABELLED)
 
 
 def supervised_loss(network: nn.Module, batch: Batch, done: float) -> Tensor:
-    return functional.cross_entropy(network(batch["scans"])[0], batch["labels"])
+    return cross_entropy(network(batch["scans"]), batch["labels"]).mean()
 
 
 def augment(batch: Batch, plan: ScanAugmentation, is_volume: bool, *, keeps_all: bool = False) -> Batch:
@@ -373,11 +382,12 @@ def _experiment(
         own_spacing = spacing if case.row in whole else None
         return Recipe.of("classify", training_arrays, data.columns, plan.preprocessing, own_spacing)
 
-    threshold = " and threshold (highest Youden index)" * (len(data.classes) == 2)
+    fitted = " and threshold (highest Youden index)" * (len(data.classes) == 2)
+    fitted += ", and its weights on mean and peak pooling," * plan.network.peaks
     methods = (
         f"Scans in {quoted_list(settings.inputs)} were cropped, resampled to one shape and normalised. Classes were"
         " drawn equally often, and each stage's last weights were kept."
-    ) + f" Each fold's calibration (Platt scaling){threshold} came from the other folds' predictions." * (
+    ) + f" Each fold's calibration (Platt scaling){fitted} came from the other folds' predictions." * (
         settings.folds > 1
     )
     data = replace(data, cohorts=cohorts, left_out=[*data.left_out, *left_out])

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
 from locum.cohort.patients import Case
 from locum.evidence.calibration import fit_calibration
@@ -15,6 +15,13 @@ from locum.tasks.classify.config import ClassifyConfig, OperatingPoint
 from locum.tasks.contract import Chart, Scorer
 
 CALIBRATION_BINS = 5
+METRICS = {
+    "auc": "AUC",
+    "average_precision": "Average precision",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "brier": "Brier score",
+}
 ROC = Chart("ROC curve", "1 − specificity", "Sensitivity", "The diagonal is chance.", diagonal=True)
 CALIBRATION = Chart(
     "Calibration",
@@ -26,16 +33,21 @@ CALIBRATION = Chart(
 )
 
 
-def calibrate(logits: np.ndarray, point: OperatingPoint) -> tuple[np.ndarray, np.ndarray]:
+def combine(outputs: np.ndarray, point: OperatingPoint | None) -> np.ndarray:
+    """Give logits (cases × classes), from outputs that may hold them in parts (cases × parts × classes)."""
+    return outputs if outputs.ndim == 2 else np.array(point.part_weights if point else (1, 1)) @ outputs
+
+
+def calibrate(outputs: np.ndarray, point: OperatingPoint) -> tuple[np.ndarray, np.ndarray]:
     """Give the calibrated probabilities (cases × classes), and each case's predicted class."""
-    probabilities = softmax(point.scale * logits.astype(float) + point.bias, axis=1)
+    probabilities = softmax(point.scale * combine(outputs.astype(float), point) + point.bias, axis=1)
     if point.threshold is None:
-        return probabilities, probabilities.argmax(axis=1)
+        return probabilities, (probabilities / (point.priors or 1)).argmax(axis=1)
     return probabilities, (probabilities[:, 1] >= point.threshold).astype(int)
 
 
 class ClassifyScorer(Scorer):
-    """Scores a classifier. AUC and average precision rank its raw scores, so that no fitted step can affect them."""
+    """Scores a classifier. AUC and average precision rank its scores before calibration."""
 
     output_type = np.ndarray
 
@@ -43,34 +55,45 @@ class ClassifyScorer(Scorer):
         self.classes = classes = config.classes
         self.is_binary = len(classes) == 2
         self._positives = self.classes[1:] if self.is_binary else self.classes
-        self.metric_names = {
-            "auc": "AUC",
-            "average_precision": "Average precision",
-            "sensitivity": "Sensitivity",
-            "specificity": "Specificity",
-            "brier": "Brier score",
+        self.metric_names = METRICS | {
+            f"{metric}_{name}": f"{title}, {name}"
+            for name in ([] if self.is_binary else classes)
+            for metric, title in METRICS.items()
         }
+        self._attenuations = config.network.attenuations if config.network.peaks else ()
         self.metric_notes = (
             f"The positive class is '{classes[1]}'."
             if self.is_binary
-            else "Each metric is the mean over classes, each against the rest."
+            else "Each class is scored against the rest, and a metric that names none is their mean. The predicted"
+            " class is the likeliest if all were equally common."
         ) + " The Brier score is the mean squared error of the probabilities: lower is better."
 
     def fit(self, cases: Sequence[Case], outputs: Sequence[Any] | None) -> OperatingPoint:
         labels = np.array([case.label for case in cases])
+        counts = np.bincount(labels, minlength=len(self.classes)).clip(min=1)
+        shares = counts / counts.sum()
         if outputs is None:
             # Training draws the classes equally often, so the cohort's own proportions have to be put back.
-            shares = np.bincount(labels) / len(labels)
-            threshold = shares[1] if self.is_binary else None
-            return OperatingPoint(scale=1, bias=np.log(shares).tolist(), threshold=threshold)
-        scale, bias = fit_calibration(logits := np.array(outputs, float), labels)
-        point = OperatingPoint(scale=scale, bias=bias.tolist())
-        if not self.is_binary:
-            return point
-        return point.replace(threshold=youden_threshold(labels == 1, calibrate(logits, point)[0][:, 1]))
+            point = OperatingPoint(scale=1, bias=np.log(shares).tolist(), threshold=shares[1])
+        else:
+            point = self._fit_probabilities(parts := np.array(outputs, float), labels)
+            if self.is_binary:
+                point = point.replace(threshold=youden_threshold(labels == 1, calibrate(parts, point)[0][:, 1]))
+        # The likeliest class would never be a rare one.
+        return point if self.is_binary else point.replace(threshold=None, priors=tuple(shares.tolist()))
+
+    def _fit_probabilities(self, outputs: np.ndarray, labels: np.ndarray) -> OperatingPoint:
+        """Calibrate, and attenuate the mean's or the peaks' logits if Akaike's criterion favours that."""
+        fits = []
+        for weights in [(1.0, 1.0), *(pair for low in self._attenuations for pair in ((1.0, low), (low, 1.0)))]:
+            point = OperatingPoint(scale=1, bias=(), part_weights=weights)
+            scale, bias = fit_calibration(logits := combine(outputs, point), labels)
+            loss = -log_softmax(scale * logits + bias, axis=1)[np.arange(len(labels)), labels].sum()
+            fits.append((loss + (min(weights) < 1), point.replace(scale=scale, bias=tuple(bias.tolist()))))
+        return min(fits, key=lambda fit: fit[0])[1]
 
     def results(self, cases: Sequence[Case], outputs: Sequence[Any], operating_point: OperatingPoint) -> Results:
-        logits, names = np.array(outputs, float), np.array(self.classes)
+        logits, names = combine(np.array(outputs, float), operating_point), np.array(self.classes)
         probabilities, predicted = calibrate(logits, operating_point)
         scores = softmax(logits, axis=1)
         return {
@@ -81,19 +104,19 @@ class ClassifyScorer(Scorer):
         }
 
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
-        by_class = []
+        figures = dict[str, np.ndarray]()
         for name in self._positives:
             truth, called, score = results["label"] == name, results["predicted"] == name, results[f"score_{name}"]
-            by_class.append(
-                {
-                    "auc": auc(truth, score, weights),
-                    "average_precision": average_precision(truth, score, weights),
-                    "sensitivity": weighted_mean(called, weights * truth),
-                    "specificity": weighted_mean(~called, weights * ~truth),
-                    "brier": weighted_mean((results[f"p_{name}"] - truth) ** 2, weights),
-                }
-            )
-        return {metric: np.mean([each[metric] for each in by_class], axis=0) for metric in self.metric_names}
+            figures |= {
+                f"auc_{name}": auc(truth, score, weights),
+                f"average_precision_{name}": average_precision(truth, score, weights),
+                f"sensitivity_{name}": weighted_mean(called, weights * truth),
+                f"specificity_{name}": weighted_mean(~called, weights * ~truth),
+                f"brier_{name}": weighted_mean((results[f"p_{name}"] - truth) ** 2, weights),
+            }
+        for metric in METRICS:
+            figures[metric] = np.mean([figures[f"{metric}_{name}"] for name in self._positives], axis=0)
+        return {metric: figures[metric] for metric in self.metric_names}
 
     def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:
         """Give the ROC and calibration curves. More than two classes are pooled, each against the rest."""

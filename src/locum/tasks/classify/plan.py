@@ -1,5 +1,6 @@
 """Derives a classification study's plan from its fingerprint."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,11 @@ from locum.training.weights import IMAGENET, KINETICS, is_model, plan_weights
 
 GRID_LIMITS = {"volume": (16, 128), "clip": (8, 128), "photograph": (1, 224)}  # The slices or frames, and the side.
 PAPER_GRID_LIMITS = GRID_LIMITS | {"clip": (16, 112)}  # Kinetics clips have this size.
+MAX_SLICES = (
+    256  # The 2D network keeps this many, since it reads them in as many slabs as the limits above have slices.
+)
+MIN_SLABS_BY_PLACE = 4  # With fewer, a batch has too few values at one place to standardise them.
+FREE_ROTATION = 45  # In degrees. From here on, pinned edges would fold the picture.
 DEFAULTS = {"slices": (IMAGENET, None), "video": (KINETICS, 64), "vit": ("none", 768)}  # The weights, and the width.
 MIN_FEATURE_MAP = 7  # ImageNet networks end on a map of this side.
 
@@ -37,7 +43,8 @@ def make_plan(settings: ClassifySettings, data: ClassifyData, planner: Planner) 
         own = planner["distillation"]
         distillation = own.build(Distillation, target=own.option("distil"), alpha=own.option("alpha"))
         if distillation.target == "features":
-            width = teacher_model[0].projection or build_encoder(*teacher_model).width
+            network = teacher_model[0]
+            width = network.projection or build_encoder(*teacher_model).pooled_width(network.peaks)
             projection = Choice(width, "The features must be as wide as the teacher's.", is_fixed=True)
     projection = projection or (Choice(512, "The paper preset.") if planner.is_paper else None)
     sections |= plan_side(planner, "", data.fingerprint, data.columns.scans, planner.option("box"), projection)
@@ -61,18 +68,19 @@ def plan_side(
     classifies: bool = True,
 ) -> dict[str, Any]:
     """Plan the preprocessing, network and augmentation of the student or, with the prefix `teacher_`, the teacher."""
-    preprocessing = _preprocessing(planner, prefix, fingerprint, columns, box, planner.is_paper and classifies)
-    own, kind, shape = planner[f"{prefix}network"], preprocessing.kind, preprocessing.fixed_shape
+    own = planner[f"{prefix}network"]
     papers = Choice("video", "The paper preset.") if prefix and planner.is_paper else None
     architecture = own.resolve(ClassifierNetwork, "architecture", own.option(f"{prefix}network") or papers)
     is_slices, (weights, width) = architecture.value == "slices", DEFAULTS[architecture.value]
-
-    volume = because("A volume's size is known in mm, and may be the finding.", scale=0.0)
-    volume |= because("With a hundred patients, nothing else held off overfitting as well.", rotation=180.0)
-    volume |= because("Neighbouring slices say much the same.", slice_share=0.4) if is_slices else {}
-    augmentation = planner[f"{prefix}augmentation"].build(ScanAugmentation, **volume if kind == "volume" else {})
+    finds_peaks = is_slices and not planner.is_paper
+    preprocessing = _preprocessing(
+        planner, prefix, fingerprint, columns, box, planner.is_paper and classifies, in_slabs=finds_peaks
+    )
+    kind, shape = preprocessing.kind, preprocessing.fixed_shape
+    augmentation = _augmentation(planner[f"{prefix}augmentation"], kind)
     is_rotated = classifies and is_slices and augmentation.enabled and augmentation.rotation >= 180
     dropped = sum(max(shape[1:]) < MIN_FEATURE_MAP * stride for stride in (32, 16))
+    motion, no_peaks = kind == "clip" and shape[0] > 1, Choice(False, "The paper has the mean alone.")
     network = own.build(
         ClassifierNetwork,
         **plan_weights(own, own.option(f"{prefix}weights"), own.option(f"{prefix}encoder"), weights, on_timm=is_slices),
@@ -80,17 +88,44 @@ def plan_side(
         width=own.option(f"{prefix}width") or Choice(width, "This is the standard width."),
         depth=own.option("depth"),
         dropped_stages=Choice(dropped, "A stage is dropped if it would see under 7 pixels across."),
-        motion=Choice(kind == "clip" and shape[0] > 1, "Only a clip has motion between its frames."),
+        motion=Choice(motion, "Only a clip has motion between its frames."),
+        **_small_findings(own, kind, shape[0] - motion, motion) if finds_peaks else {"peaks": no_peaks},
         rotation_tta=Choice(is_rotated, "Prediction rotates a scan only if training did so freely.", not is_rotated),
-        pooling=Choice("centre" if is_slices else "mean", "Only the 2D network favours the middle of its crop."),
+        pooling=Choice("centre" if is_slices else "mean", "Only the 2D network has peaks to cover the edges."),
         projection=projection,
     )
     sections = {"preprocessing": preprocessing, "network": network, "augmentation": augmentation}
     return {prefix + name: section for name, section in sections.items()}
 
 
+def _augmentation(planner: Planner, kind: str) -> ScanAugmentation:
+    derived = because("A volume's size is known in mm, and may be the finding.", scale=0.0) if kind == "volume" else {}
+    if planner.resolve(ScanAugmentation, "rotation").value >= FREE_ROTATION:
+        derived["pinned_edges"] = Choice(False, "So large a rotation must be rigid.", is_fixed=True)
+    return planner.build(ScanAugmentation, **derived)
+
+
+def _small_findings(planner: Planner, kind: str, steps: int, motion: bool) -> dict[str, Choice]:
+    """Plan how the 2D network finds what is small. `steps` counts the slices, or the steps between frames."""
+    most = GRID_LIMITS[kind][0] - motion
+    why = f"At most {most} slabs are read, each with its brightest and darkest values."
+    slab = planner.resolve(ClassifierNetwork, "slab", Choice(math.ceil(steps / most), why))
+    by_place = steps >= MIN_SLABS_BY_PLACE * slab.value
+    why = "A finding is what is unusual for its place." if by_place else "A batch has too few slices for that."
+    peaks = Choice(True, "A mean dilutes a small finding, and cannot tell where it is.")
+    gain = because("Motion adds to the top-hats.", top_hat_gain=2.0) if motion else {}
+    return {"slab": slab, "peaks": peaks, "peaks_by_place": Choice(by_place, why), **gain}
+
+
 def _preprocessing(
-    planner: Planner, prefix: str, fingerprint: Fingerprint, columns: Sequence[str], box: Choice | None, clahe: bool
+    planner: Planner,
+    prefix: str,
+    fingerprint: Fingerprint,
+    columns: Sequence[str],
+    box: Choice | None,
+    clahe: bool,
+    *,
+    in_slabs: bool,
 ) -> Preprocessing:
     own = planner[f"{prefix}preprocessing"]
     equalised = own.option("clahe") or (Choice(True, "The paper preset.") if clahe else None)
@@ -99,4 +134,5 @@ def _preprocessing(
     if planner.is_paper and kind == "volume":
         shape = shape or Choice((64, 64, 64), "The paper drops volumes with a side under 65 voxels.")
     limit = (PAPER_GRID_LIMITS if planner.is_paper else GRID_LIMITS)[kind]
-    return plan_fixed_shape(own, fingerprint, inputs, limit, box=box, shape=shape)
+    limit = (MAX_SLICES, limit[1]) if in_slabs and kind != "photograph" else limit
+    return plan_fixed_shape(own, fingerprint, inputs, limit, box=box, shape=shape, all_frames=in_slabs)

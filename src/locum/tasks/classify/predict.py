@@ -17,14 +17,14 @@ from locum.preprocessing.sector import without_surround
 from locum.tasks.classify.config import ClassifyConfig
 from locum.tasks.classify.data import with_label
 from locum.tasks.classify.labels import class_numbers
-from locum.tasks.classify.metrics import calibrate
+from locum.tasks.classify.metrics import calibrate, combine
 from locum.tasks.classify.saliency import contact_sheet, occlusion_map, write_saliency
 from locum.tasks.contract import DynamicAxis, Gallery, Inference, Json, Predictor
 
 
 @dataclass(frozen=True, eq=False)
 class Classification(Inference):
-    logits: np.ndarray
+    logits: np.ndarray  # Or, with peak pooling, their two parts: the mean's and the peaks'.
     preprocessed: np.ndarray  # What the networks saw, on `grid`.
     grid: Grid
     lead_column: str
@@ -50,7 +50,12 @@ class ClassifyPredictor(Predictor):
 
     def infer(self, row: Row, networks: Sequence[Network], reference_column: str | None = None) -> Classification:
         def ensemble(batch: np.ndarray) -> np.ndarray:
-            return np.mean([network(batch)[0] for network in networks], axis=0)
+            outputs = [network(batch) for network in networks]
+            logits = np.mean([each[0] for each in outputs], axis=0)
+            if not self._config.network.peaks:
+                return logits
+            of_means = np.mean([each[2] for each in outputs], axis=0)
+            return np.stack([of_means, logits - of_means], axis=1)
 
         case = load_as_planned(row, self._columns, self._config.preprocessing)
         scans, grid = preprocess(case, self._config.preprocessing)
@@ -83,4 +88,7 @@ class ClassifyPredictor(Predictor):
         return contact_sheet(inference.preprocessed, self._saliency(inference))
 
     def _saliency(self, inference: Classification) -> np.ndarray:
-        return occlusion_map(inference.preprocessed, inference.ensemble, self._config.saliency)
+        point = self._config.operating_point
+        return occlusion_map(
+            inference.preprocessed, lambda batch: combine(inference.ensemble(batch), point), self._config.saliency
+        )
