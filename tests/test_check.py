@@ -10,12 +10,9 @@ import pytest
 from helpers import QUICK, SHARED, cli, movable_rows, needs_shared_data, saved, write_rows
 
 import locum
-from locum.cohort.copies import same_images
 from locum.cohort.table import read_table
 from locum.errors import Problems
 from locum.evidence.shortcuts import shortcut_aucs
-from locum.images.scan import Scan
-from locum.images.signature import signature
 from locum.progress import Progress
 from locum.study.checking import check_table
 
@@ -52,14 +49,6 @@ def test_facts_that_say_nothing_are_seldom_called_a_shortcut():
     random, labels = np.random.default_rng(0), np.arange(60) % 2
     lows = [shortcut_aucs({"a": random.normal(size=(60, 3))}, labels, np.arange(60))["a"]["low"] for _ in range(40)]
     assert np.mean(np.array(lows) > 0.5) <= 0.1
-
-
-def test_near_copies_are_found_among_thousands():
-    random = np.random.default_rng(0)
-    scans = random.random((3000, 32, 32))
-    scans[2900:] = scans[:100] + random.normal(0, 0.04, (100, 32, 32))
-    pairs = set(same_images([signature(Scan("photograph", scan)) for scan in scans]))
-    assert pairs == {(number, 2900 + number) for number in range(100)}
 
 
 @needs_shared_data

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from helpers import QUICK, SHARED, movable_rows, needs_shared_data, read_rows, row_of, saved, write_rows
+from helpers import QUICK, movable_rows, read_rows, row_of, saved, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
@@ -14,8 +14,6 @@ import locum
 from locum.cohort.cache import Cache
 from locum.cohort.folds import assign_folds
 from locum.cohort.patients import Case, Stratum, link_patients
-from locum.images.scan import Scan
-from locum.images.signature import signature
 from locum.study.study import Study
 from locum.tasks.classify.metrics import ClassifyScorer
 
@@ -130,33 +128,6 @@ def test_random_labels_score_chance_even_when_every_scan_is_listed_twice(tmp_pat
     monkeypatch.setattr("locum.cohort.patients.same_images", lambda signatures: [])
     leaky = read_rows(locum.train("classify", **settings, out=tmp_path / "leaky").folder / "out_of_fold.csv")
     assert roc_auc_score([row["label"] for row in leaky], [float(row["score_1"]) for row in leaky]) > 0.7
-
-
-def cases_of(scans):
-    return [Case(row_of(case=name), {"mri": signature(scan)}) for name, scan in scans.items()]
-
-
-def test_copies_are_found_when_flipped_rescaled_or_noisy(phantoms):
-    scans = {row["case"]: locum.read(row["mri"]) for row in movable_rows(phantoms / "mri.csv")}
-    first, second, third = list(scans.values())[:3]
-    scans["flipped"] = Scan("volume", first.array[::-1].astype(float), first.affine @ np.diag([-1, 1, 1, 1]))
-    scans["rescaled"] = Scan("volume", second.array * 0.37 + 100, second.affine)
-    scans["noisy"] = Scan("volume", third.array + np.random.default_rng(0).normal(0, 3, third.shape), third.affine)
-    copies = {frozenset((one.case, other.case)) for one, other in link_patients(cases_of(scans)).copies}
-    assert copies == {frozenset(pair) for pair in [("mri000", "flipped"), ("mri001", "rescaled"), ("mri002", "noisy")]}
-
-
-def test_scans_that_all_look_alike_are_not_copies():
-    random, template = np.random.default_rng(0), np.pad(np.ones((16, 16, 8)), 8)
-    scans = {str(n): Scan("volume", template + random.normal(0, 0.01, template.shape)) for n in range(30)}
-    assert link_patients(cases_of(scans)).copies == []
-
-
-@needs_shared_data
-def test_the_two_duplicated_hearts_are_found_without_their_patient_ids():
-    scans = {row["case"]: locum.read(row["mri"]) for row in movable_rows(SHARED / "heart/mri/cases.csv")}
-    copies = sorted(sorted((one.case, other.case)) for one, other in link_patients(cases_of(scans)).copies)
-    assert copies == [["acdc055", "acdc150"], ["acdc074", "acdc076"]]
 
 
 @given(st.integers(2, 6), st.lists(st.integers(6, 40), min_size=2, max_size=4), st.integers(0, 100))

@@ -7,11 +7,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from locum.cohort.datasets import TEST_IMAGES, dataset_lines, find_dataset_json
-from locum.errors import InputError, Problems, quoted_list, suggestion
+from locum.cohort.ids import id_column
+from locum.errors import InputError, Problems, error_location, quoted_list, suggestion
 
 SEPARATORS = ",;\t|"
 Line = tuple[int, list[str]]  # The row number, and the cells.
@@ -32,6 +33,7 @@ class Row:
     table: Path
     number: int | None  # The row number in an editor or spreadsheet. None for scans given without a table.
     cells: Mapping[str, str]
+    id_column: str = "patient"  # The table's column of patient ids, or "" if it has none.
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(normalised_name(column), "")
@@ -42,7 +44,8 @@ class Row:
 
     @property
     def patient(self) -> str:
-        return self["patient"] or self.case
+        """Give the id in the table, or else the case's name. `Case.patient` also knows the id in the scans."""
+        return (self.id_column and self[self.id_column]) or self.case
 
     def path(self, column: str) -> Path:
         """Resolve a cell's path against the table's folder. Both Unicode forms are tried, as macOS splits accents."""
@@ -103,7 +106,7 @@ def row_of_scans(paths: Mapping[str, str | Path]) -> Row:
     return Row(Path(), None, {"case": first.stem or "case"} | cells)
 
 
-def read_table(path: Path, problems: Problems) -> Table:
+def read_table(path: Path, problems: Problems, *, needs_patients: bool = True) -> Table:
     """Read a CSV, TSV or XLSX table, or an nnU-Net data set. Errors in single rows go to `problems`; others raise."""
     remedy = "Add one, with a name for each row."
     if dataset_json := find_dataset_json(path):
@@ -131,7 +134,10 @@ def read_table(path: Path, problems: Problems) -> Table:
             problems.add(f"{row.place()} has the same name as row {rows[row.case].number}. Give each its own.")
         else:
             rows[row.case] = row
-    return Table(path, [name for name in names if name], list(rows.values()))
+    columns, ids = [name for name in names if name], ""
+    with (problems if needs_patients else Problems()).collecting(), error_location(str(path)):
+        ids = id_column({name: [normalised_value(row[name]) for row in rows.values()] for name in columns})
+    return Table(path, columns, [replace(row, id_column=ids) for row in rows.values()])
 
 
 def read_sheet(path: Path, key: str, remedy: str) -> tuple[list[str], list[Line]]:

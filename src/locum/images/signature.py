@@ -1,7 +1,8 @@
 """Hashes and thumbnails that identify a scan by its pixels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import sha256
 
 import cv2
@@ -11,8 +12,11 @@ from scipy import ndimage
 
 from locum.images.scan import Scan
 from locum.images.stats import ImageStats, image_stats
+from locum.images.texture import Keypoints
 
 THUMBNAIL_SIDE = 32
+PREVIEW_SIDE = 128
+PATIENT_TAGS = ("PatientID", "PatientBirthDate", "PatientSex")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +25,13 @@ class Signature:
     thumbnail: np.ndarray  # High-pass filtered, as a unit vector. Rescaling or recompression hardly changes it.
     stats: ImageStats
     content: str  # A stricter hash, which also covers the geometry, data type and modality.
+    preview: np.ndarray  # In 8 bits and the scan's proportions, with at most `PREVIEW_SIDE` pixels a side.
+    patient: tuple[str, ...] = field(repr=False)  # DICOM's `PATIENT_TAGS`, each empty if the scan lacks it.
+
+    @cached_property
+    def keypoints(self) -> Keypoints:
+        """Find the preview's keypoints when first asked, since only the search for duplicates needs them."""
+        return Keypoints.of(self.preview)
 
 
 def signatures(scans: Mapping[str, Scan]) -> dict[str, Signature]:
@@ -57,8 +68,15 @@ def signature(scan: Scan) -> Signature:
     projection = grey.mean(axis=int(np.argmin(grey.shape)) if scan.kind == "volume" else 0)
     small = cv2.resize(projection, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
     detail = (small - ndimage.gaussian_filter(small, 1)).ravel()  # Every head has the same outline; detail differs.
+    size = [max(1, round(side * min(1, PREVIEW_SIDE / max(projection.shape)))) for side in projection.shape[::-1]]
+    preview = cv2.resize(projection, size, interpolation=cv2.INTER_AREA)
     return Signature(
-        _digest(pixels), detail / max(float(np.linalg.norm(detail)), 1e-12), image_stats(scan), content_digest(scan)
+        digest=_digest(pixels),
+        thumbnail=detail / max(float(np.linalg.norm(detail)), 1e-12),
+        stats=image_stats(scan),
+        content=content_digest(scan),
+        preview=np.rint((preview - preview.min()) / max(np.ptp(preview), 1e-30) * 255).astype(np.uint8),
+        patient=tuple(scan.frames[0].tags[tag] if scan.frames else "" for tag in PATIENT_TAGS),
     )
 
 

@@ -112,7 +112,7 @@ class Model:
                 raise InputError(f"This model reads {quoted_list(needed)}{extras}, but was given {given}. Give those.")
             return [row_of_scans({column: Path(path) for column, path in cases.items()})]
         problems = Problems()
-        table = read_table(Path(cases), problems)
+        table = read_table(Path(cases), problems, needs_patients=False)
         problems.add(*table.missing(self.predictor.reads))
         problems.raise_any()
         return table.rows

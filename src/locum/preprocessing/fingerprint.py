@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 from nibabel.affines import apply_affine
 
+from locum.cohort.patients import Case
 from locum.cohort.scans import read_rows
 from locum.cohort.table import Row
 from locum.errors import Problems
@@ -159,7 +160,7 @@ class Fingerprint:
     def notes(self, title: str = "the cases") -> list[str]:
         """Say what the report must mention about missing patient ids and voxel sizes."""
         notes = []
-        if unnamed := sum(not row["patient"] for row in self.cases):
+        if unnamed := sum(not Case(row, each.signatures).id_source for row, each in self.cases.items()):
             notes.append(f"{unnamed} of {title} have no patient id, so each counts as a patient of its own.")
         if unknown := sum(case.crop.is_volume and not case.in_mm for case in self.cases.values()):
             notes.append(f"{unknown} of {title} have no voxel size in their headers, so sizes are in voxels.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from locum.cohort.copies import same_images
-from locum.cohort.patients import Case, link_patients
+from locum.cohort.patients import Case, describe_ids, dicom_id_problems, link_patients
 from locum.cohort.table import Row, Table, normalised_name, normalised_value, read_table
 from locum.errors import InputError, Problems, error_location
 from locum.images.choices import split_choice
@@ -54,8 +54,10 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     contents = progress.in_parallel("Reading", lambda row: _read_row(row, scan_columns, mask_columns), table.rows)
     found = dict(zip(table.rows, contents, strict=True))
     problems.add(*(problem for each in contents for problem in each.problems.found))
+    cases = {row: Case(row, each.scans) for row, each in found.items()}
+    problems.add(*dicom_id_problems(cases.values()))
     sections = {
-        "Cases": [_case_counts(table.rows) + ("" if table.has("patient") else ", with no patient column")],
+        "Cases": [_case_counts(table.rows, found), describe_ids(cases.values())],
         "Scans": [line for column in scan_columns for line in _describe_scans(column, found, problems)],
         "Masks": [_describe_masks(column, found) for column in mask_columns],
         "Duplicate images": _duplicates(found) or ["none"],
@@ -75,8 +77,12 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     return Checked({name: lines for name, lines in sections.items() if lines}, problems.found)
 
 
-def _case_counts(rows: Sequence[Row]) -> str:
-    return f"{len(rows)} cases of {len({normalised_value(row.patient) for row in rows})} patients"
+def _case_counts(rows: Sequence[Row], found: dict[Row, _RowContents]) -> str:
+    return f"{len(rows)} cases of {len({_patient(row, found) for row in rows})} patients"
+
+
+def _patient(row: Row, found: dict[Row, _RowContents]) -> str:
+    return normalised_value(Case(row, found[row].scans).patient)
 
 
 def _holds_paths(table: Table, column: str) -> bool:
@@ -95,7 +101,8 @@ def _holds_paths(table: Table, column: str) -> bool:
 
     # A folder is often named after its case, patient or class, and those columns do not point to a scan.
     is_repeated = len({row[column] for row in rows}) < len(rows) / 2 and not any("/" in row[column] for row in rows)
-    return column not in ("case", "patient") and not is_repeated and any(map(is_scan, rows))
+    is_id = column in ("case", *(row.id_column for row in rows))
+    return not is_id and not is_repeated and any(map(is_scan, rows))
 
 
 def _read_row(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]) -> _RowContents:
@@ -168,7 +175,7 @@ def _duplicates(found: dict[Row, _RowContents]) -> list[str]:
             lines[row, its_row].append(f"{column} {'=' if is_exact else 'is nearly'} {its_column}")
     return [
         f"{row.case} and {other.case}: {', '.join(pairs)}"
-        + ("" if normalised_value(row.patient) == normalised_value(other.patient) else "; their patient ids differ")
+        + ("" if _patient(row, found) == _patient(other, found) else "; their patient ids differ")
         for (row, other), pairs in lines.items()
     ]
 
@@ -177,7 +184,7 @@ def _describe_labels(label: str, found: dict[Row, _RowContents]) -> dict[str, li
     classes = defaultdict(list)
     for row in found:
         classes[normalised_value(row[label])].append(row)
-    balance = [f"{rows[0][label] or '(no label)'}: {_case_counts(rows)}" for _, rows in sorted(classes.items())]
+    balance = [f"{rows[0][label] or '(no label)'}: {_case_counts(rows, found)}" for _, rows in sorted(classes.items())]
     cases = [
         Case(row, found[row].scans, label=number)
         for number, (name, rows) in enumerate(sorted(classes.items()))

@@ -8,7 +8,7 @@ import numpy as np
 
 from locum import __version__
 from locum.cohort.output import create_folder, require_unused, write_csv, write_json
-from locum.cohort.patients import Case, link_patients
+from locum.cohort.patients import Case, describe_ids, dicom_id_problems, link_patients
 from locum.cohort.table import LeftOut, Row, read_table, rows_with_cells
 from locum.errors import InputError, Problems
 from locum.evidence.estimates import Outcomes
@@ -67,6 +67,7 @@ def evaluate(
     if seen and not allow_seen:
         problems.add(f"The model was trained on {len(seen)} of these cases. Remove them, or give --allow-seen.")
         problems.add(*(f"{case.row.place()}: a training scan." for case in seen))
+    problems.add(*dicom_id_problems(cases))
     if not rows:
         problems.add(read.no_row_with([*predictor.reads, reference]))
     problems.raise_any()
@@ -75,7 +76,7 @@ def evaluate(
     results = scorer.results(cases, list(assessed.values()), loaded.folder.config.operating_point)
     outcomes = {arm: Outcomes(np.array([patients.of[case] for case in cases]), [results], [np.zeros(len(cases))])}
     warnings = [" ".join(loaded.warnings(*stats_and_digests(case.signatures))) for case in cases]
-    notes = [] if read.has("patient") else ["With no patient ids, each case counts as a patient of its own."]
+    notes = [describe_ids(cases)]
     if warned := sum(map(bool, warnings)):
         notes.append(f"{warned} case(s) have a warning in results.csv, as for swapped or unfamiliar scans.")
     findings = describe_scores(loaded.manifest.task, predictor.title, scorer, outcomes)

@@ -83,6 +83,6 @@ def describe_cases(cohorts: Cohorts, patients: Patients, left_out: Sequence[Left
 def result_rows(cases: Sequence[Case], results: Mapping[str, np.ndarray]) -> list[Json]:
     columns = {name: values.tolist() for name, values in results.items() if values.ndim == 1}
     return [
-        {"case": case.row.case, "patient": case.row.patient} | {name: values[index] for name, values in columns.items()}
+        {"case": case.row.case, "patient": case.patient} | {name: values[index] for name, values in columns.items()}
         for index, case in enumerate(cases)
     ]

@@ -6,6 +6,7 @@ from dataclasses import asdict
 import numpy as np
 
 from locum import __version__
+from locum.cohort.patients import describe_ids
 from locum.cohort.table import LeftOut, Row
 from locum.evidence.estimates import Outcomes
 from locum.study.budget import Budget
@@ -117,9 +118,15 @@ def _design(study: Study) -> str:
     folds, repeats = study.splits.folds, study.settings.repeats
     if not study.splits.tests:
         return "trained on every case"
-    design = f"{folds}-fold cross-validation by patient" if folds > 1 else "a separate test set"
+    design = f"{folds}-fold cross-validation by {_unit(study)}" if folds > 1 else "a separate test set"
     design = f"{design}, leaving out each {study.settings.split_by} in turn" if study.splits.names else design
     return design + (f", repeated {repeats} times" if repeats > 1 else "")
+
+
+def _unit(study: Study) -> str:
+    """Name what the folds are known to keep apart: patients only if every tested row has an id."""
+    named = {case.row for case in study.splits.patients.of if case.id_source}
+    return "patient" if all(case.row in named for case in study.cohorts[study.experiment.main_arm.cohort]) else "case"
 
 
 def _spread_over(study: Study) -> str | None:
@@ -141,13 +148,14 @@ def _methods(study: Study, budget: Budget, trained: Trained, has_comparisons: bo
         sentences.append("The teacher was the first network of a saved model, unchanged. It had seen no test scan.")
     if steps:
         sentences.append(f"The number of steps was fixed before training ({steps}).")
+    sentences.append(describe_ids(study.splits.patients.of))
     if study.experiment.data.has_test_set:
-        sentences += [f"Figures come from {_design(study)}. No stage saw one of its patients.", INTERVALS]
+        sentences += [f"Figures come from {_design(study)}. No stage saw one of its {_unit(study)}s.", INTERVALS]
     elif study.splits.tests:
         sentences += [
             f"Figures come from {'' if study.splits.names else 'stratified '}{_design(study)}, with out-of-fold"
-            " predictions pooled. No stage saw a patient on whom it was tested, and cases that showed the same image"
-            " were kept in one fold.",
+            f" predictions pooled. No stage was tested on a {_unit(study)} that it saw, and cases that showed the same"
+            " image were kept in one fold.",
             INTERVALS,
         ]
     if has_comparisons:

@@ -75,7 +75,7 @@ def identify_data(study: Study) -> Json:
     def of(case: Case) -> Json:
         fold = {"fold": study.splits.fold(case)} if study.settings.split_by else {}
         label = case.stratum.name if case.has_reference else None
-        return {**study.cache.contents[case], **fold, "patient id": normalised_value(case.row.patient), "label": label}
+        return {**study.cache.contents[case], **fold, "patient id": normalised_value(case.patient), "label": label}
 
     return {name: [[case.row.case, of(case)] for case in cases] for name, cases in study.cohorts.items()}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from locum.cohort.cache import Cache
 from locum.cohort.output import create_folder, require_unused, write_json
+from locum.cohort.patients import describe_ids
 from locum.errors import Problems
 from locum.files import file_lock, write_bytes
 from locum.model.manifest import Location
@@ -188,6 +189,7 @@ def _announce(study: Study, progress: Progress) -> None:
     for name, cases in study.splits.used(study.stages).items():
         patients = {study.splits.patients.of[case] for case in cases}
         progress.say(f"{name.capitalize()}: {len(cases)} cases of {len(patients)} patients.")
+    progress.say(describe_ids(study.splits.patients.of))
     if study.splits.names:
         folds = ", ".join(f"{number} tests '{name}'" for number, name in enumerate(study.splits.names))
         progress.say(f"Folds by {study.settings.split_by}: {folds}.")

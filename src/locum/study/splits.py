@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from locum.cohort.folds import assign_folds, folds_by
-from locum.cohort.patients import Case, Patients, link_patients
+from locum.cohort.patients import Case, Patients, dicom_id_problems, link_patients
 from locum.errors import InputError
 from locum.tasks.contract import Cohorts, Experiment
 from locum.tasks.settings import StudySettings
@@ -36,6 +36,8 @@ class Splits:
         """Assign the folds. They follow from the data and the seed alone, whichever arms are trained."""
         cohorts, has_test_set = experiment.data.cohorts, experiment.data.has_test_set
         everyone = list(dict.fromkeys(case for cohort in cohorts.values() for case in cohort))
+        if problems := list(dicom_id_problems(everyone)):
+            raise InputError(*problems)
         patients = link_patients(everyone, ids_span_tables=not settings.separate_patients)
         names = {arm.cohort for arm in experiment.arms if not arm.variant_of}
         scored = {name: cases for name, cases in cohorts.items() if name in names}

@@ -68,7 +68,7 @@ def read_data(settings: MatchSettings, teacher: SavedModel | None, problems: Pro
     if settings.pairs:
         cohorts[TEST_PAIRS], lacking = _read_pairs(settings.pairs, settings.subgroups, problems, progress)
         left_out += lacking
-        if not any(case.row["patient"] for case in cohorts[TEST_PAIRS]):
+        if not any(case.id_source for case in cohorts[TEST_PAIRS]):
             notes.append("With no patient ids, pairs count as one patient only if they share a photograph.")
     else:
         in_turn = zip(cases, cycle(enumerate(pairs.SYNTHETIC)), strict=False)

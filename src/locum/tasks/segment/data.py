@@ -108,9 +108,9 @@ def _why_unused(row: Row, settings: SegmentSettings, mask: str | None) -> str | 
 
 def _cohorts(cases: Sequence[Case], settings: SegmentSettings) -> dict[str, list[Case]]:
     masked = [case for case in cases if case.has_reference]
-    patients = sorted({normalised_value(case.row.patient) for case in masked})
+    patients = sorted({normalised_value(case.patient) for case in masked})
     with_masks = {patients[number] for number in kept_patients(len(patients), settings.keep_masks, settings.seed)}
-    kept = dict.fromkeys(case for case in masked if normalised_value(case.row.patient) in with_masks)
+    kept = dict.fromkeys(case for case in masked if normalised_value(case.patient) in with_masks)
 
     def having(among: Iterable[Case], columns: Sequence[str]) -> list[Case]:
         if not (found := [case for case in among if has_all(case.row, columns)]):
