@@ -238,7 +238,7 @@ def test_a_dry_run_writes_a_file_that_repeats_the_plan(knees, tmp_path, preset):
 
 def test_overrides_of_the_plan_are_trained_with_and_stored(knees, tmp_path):
     plan = {
-        "region": {"body_rim": 0.6},
+        "region": {"rim": "always", "body_rim": 0.6},
         "network": {"dropout": 0, "predicts_error": False, "context": 2},
         "augmentation": {"margin": 1},
         "thresholding": {"highest": [], "divisions": 2},

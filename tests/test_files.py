@@ -153,7 +153,7 @@ def screen(text):
 
 @pytest.mark.parametrize("kind", ["clip", "photograph"])
 def test_what_is_burned_in_around_a_sector_never_reaches_the_network(kind):
-    plan = fixed_shape(shape=(1, 64, 64), kind=kind)
+    plan = fixed_shape(shape=(1, 64, 64), kind=kind, modality="us")
     scans = [Scan(kind, screen(text)[0][... if kind == "clip" else 0]) for text in ("EFFUSION + 3cm", "normal")]
     ill, well = (preprocess(in_memory(scan), plan)[0] for scan in scans)
     assert (ill == well).all()

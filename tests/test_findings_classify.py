@@ -12,7 +12,6 @@ from locum.training.augmentation import random_affine
 from locum.training.config import ScanAugmentation
 
 NARROW = {"inputs": "scan", "weights": "none", "width": 8, "steps": 120, "folds": 2}
-UNCLIPPED = {"preprocessing": {"inputs": {"scan": {"percentiles": [0, 100]}}}}
 
 
 def body(random, shape, lesion=None, size=(1.5, 2.5, 2.5), contrast=0.7):
@@ -42,7 +41,7 @@ def study(folder, kind, draw, labels=(0, 1) * 30, **settings):
             video.release()
         rows.append({"case": number, "scan": path, "label": label})
     table = write_rows(folder / "cases.csv", rows)
-    return locum.train("classify", table, **NARROW | settings, plan=UNCLIPPED, out=folder / "run")
+    return locum.train("classify", table, **NARROW | settings, out=folder / "run")
 
 
 def figure(run, metric="auc"):
@@ -74,6 +73,30 @@ def test_a_finding_on_one_slice_or_frame_of_many_is_found(tmp_path, kind, slices
         return body(random, (slices, 32, 32), place if label else None, (0.5, 2.5, 2.5), contrast)
 
     assert figure(study(tmp_path, kind, draw, steps=80)) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("modality", "outside", "tissue", "organ"), [("ct", -1000, 40, (10, 60)), ("pet", 0, 1, (6, 12))]
+)
+def test_a_measured_value_is_learned(tmp_path, modality, outside, tissue, organ):
+    def draw(random, label):
+        radius = np.hypot(*(np.indices((4, 32, 32))[1:] - random.normal(16, 1, (2, 1, 1, 1))))
+        scan = np.select([radius < random.uniform(4, 7), radius < 13], [organ[label], tissue], outside)
+        return (scan + random.normal(0, tissue / 4, scan.shape)).astype(np.float32)
+
+    assert figure(study(tmp_path, "nii", draw, (0, 1) * 15, modality={"scan": modality}, steps=60)) > 0.95
+
+
+def test_a_finding_on_a_finger_is_not_taken_for_text(tmp_path):
+    def draw(random, label):
+        hand = cv2.circle(np.zeros((64, 64), np.float32), (32, 45), 15, 1.2, -1)
+        tips = random.permutation([(10, 10), (24, 4), (40, 4), (54, 10)]).tolist()
+        for tip in tips:
+            cv2.line(hand, (32, 40), tip, 1.2, 2)
+        hand = cv2.circle(hand, tips[0], 2, 2.2, -1) if label else hand
+        return (hand * random.normal(1, 0.05, hand.shape))[None]
+
+    assert figure(study(tmp_path, "png", draw, (0, 1) * 20, steps=80)) > 0.95
 
 
 def test_a_rare_class_is_predicted_and_each_class_has_its_figures(tmp_path):

@@ -1,4 +1,4 @@
-"""Models of format 1 open through the migration. Never regenerate the stored folders: they stand for users' own."""
+"""Stored models open, those of format 1 through the migration. Never regenerate them: they stand for users' own."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from helpers import blob, saved
 
 import locum
 from locum.model.manifest import MODEL_FORMAT, open_model
+from locum.report.pages import write_report
 from locum.tasks import TASKS
 
 STORED = Path(__file__).parent / "stored"
@@ -37,6 +38,18 @@ def test_an_export_a_narrow_video_network_and_a_model_with_no_network_predict_as
     [row] = model.predict(dict.fromkeys(model.predictor.reads, scan))
     assert {column: row[column] for column in OTHERS[name]} == pytest.approx(OTHERS[name], rel=0.02, abs=1e-4)
     assert len(model.networks) == (name != "anomaly-baseline")
+
+
+@pytest.mark.parametrize(("task", "expected"), json.loads((STORED / "format-2/expected.json").read_text()).items())
+def test_a_model_and_a_run_of_format_2_give_what_they_did(task, expected, tmp_path):
+    model = locum.load_model(STORED / "format-2" / task, precision="fp32")
+    scans = {name: STORED / f"match-format-1/{name}.jpg" for name in ("fixed", "moving")}
+    for name, radius in {"flair": 6, "t1": 0}.items():
+        scans[name] = saved(tmp_path / f"{name}.nii", blob(radius), np.diag([4.0, 4, 8, 1]))
+    [row] = model.predict({column: scans[column] for column in model.predictor.reads})
+    assert {column: row[column] for column in expected} == pytest.approx(expected, rel=0.1 if task == "match" else 0.02)
+    shutil.copy(STORED / "format-2" / task / "metrics.json", tmp_path)
+    assert "ood warnings" in write_report(tmp_path).read_text(encoding="utf-8").lower()
 
 
 @pytest.mark.parametrize(("old", "new"), [('"preparation"', '"lost"'), ('"networks": 2', '"networks": "two"')])

@@ -114,7 +114,7 @@ def test_doubtful_dicom_ids_are_refused_until_there_is_a_patient_column(tmp_path
 def test_a_row_with_two_patients_scans_is_refused(tmp_path):
     first, second = dicom_rows(tmp_path, "ab")
     table = write_rows(tmp_path / "cases.csv", [first | {"t2": second["mri"]}])
-    assert "PatientIDs 'a', 'b'" in check_table(table, None, [], Progress()).problems[0]
+    assert "PatientIDs ('a' in 'mri', 'b' in 't2')" in check_table(table, None, [], Progress()).problems[0]
 
 
 def test_another_id_column_gives_the_same_folds_as_patient(phantoms, tmp_path):

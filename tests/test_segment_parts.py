@@ -25,9 +25,9 @@ from locum.inference.config import OperatingPoint, Postprocessing, SlidingWindow
 from locum.inference.postprocessing import ProbabilityMap, best_operating_point, strictest_safe_rules
 from locum.inference.sliding_window import quantise
 from locum.networks.convolution import Conv3d
-from locum.preprocessing.fingerprint import detect_modality
 from locum.preprocessing.labels import IGNORE, label_values, to_classes, to_values
 from locum.preprocessing.loading import Columns, load_case
+from locum.preprocessing.modality import Evidence
 from locum.preprocessing.normalisation import normalise
 from locum.preprocessing.plan import Registration
 from locum.preprocessing.registration import rigid_correction
@@ -172,24 +172,15 @@ def test_windows_put_every_voxel_back_in_its_place(shape, volumetric):
 
 def test_post_processing_is_chosen_by_what_the_masks_are_like():
     chance = np.zeros((1, 20, 20), np.float32)
-    chance[0, :8, :8], chance[0, 12:16, 12:17], chance[0, 19, :3] = 0.99, 0.99, 0.6
-    found, both = ProbabilityMap.of(quantise(chance[None]), PLAN), (chance > 0.9).astype(np.uint8)
+    chance[0, :8, :8], chance[0, 11:16, 12:18], chance[0, 19, :3] = 0.99, 0.7, 0.6
+    plan = PLAN.replace(thresholds=(50, 35))
+    found, both = ProbabilityMap.of(quantise(chance[None]), plan), (chance > 0.65).astype(np.uint8)
     one = both * (np.arange(20) < 10).astype(np.uint8)
     for reference, rule in ((one, "largest"), (both, "large")):
-        point = best_operating_point([found.threshold_sweep(reference, 1)], PLAN)
+        point = best_operating_point([found.threshold_sweep(reference, 1)], plan)
         assert point == OperatingPoint(threshold=50, rules=[rule])
         assert (found.mask(point) == reference).all()
     assert [strictest_safe_rules([mask], 1, PLAN, 0.97) for mask in (one, both)] == [("largest",), ("large",)]
-
-
-def test_the_one_rule_that_can_empty_a_mask_is_chosen_only_for_a_clear_gain():
-    def chosen(confident):
-        dices = {"all": 0.6, "large": 0.7, "largest": 0.7, "confident": confident}
-        return best_operating_point(
-            [np.tile([[dices[rule]] for rule in PLAN.rules], (len(PLAN.candidates), 1, 1))], PLAN
-        ).rules
-
-    assert (chosen(0.701), chosen(0.72)) == (("large",), ("confident",))
 
 
 @pytest.mark.parametrize(("flip", "expected"), [(True, 0.6), (False, 0.8)])
@@ -227,7 +218,7 @@ def test_ct_keeps_its_units_and_mri_loses_them():
     mri = head(np.random.default_rng(0))["t1"].astype(np.float32)
     ct = np.where(mri > 100, mri / 10, -1000)
     assert [
-        detect_modality(Scan("volume", each))[0] == "ct"
+        Evidence.of(Scan("volume", each), "scan").modality == "ct"
         for each in (ct, mri, mri - 200, (mri - mri.mean()) / mri.std())
     ] == [
         True,
@@ -287,7 +278,8 @@ def test_a_surround_that_holds_the_lesions_is_kept(tmp_path, drawn, blanks):
     picture[30:80, 30:80], picture[2:6, 2:6], mask[drawn] = np.random.default_rng(0).integers(50, 200, (50, 50)), 255, 1
     for name, pixels in (("cells", picture), ("mask", mask)):
         Image.fromarray(pixels).save(tmp_path / f"{name}.png")
-    assert plan_for(tmp_path, [{"scan": "cells.png", "mask": "mask.png"}]).preprocessing.sector.enabled == blanks
+    plan = plan_for(tmp_path, [{"scan": "cells.png", "mask": "mask.png"}], modality="scan=us")
+    assert plan.preprocessing.sector.enabled == blanks
 
 
 @given(st.permutations(range(3)), st.lists(st.sampled_from([-1, 1, 0.7, -1.6]), min_size=3, max_size=3))
@@ -308,7 +300,8 @@ def test_blank_slices_do_not_pull_the_registration():
 def test_a_relative_cut_finds_a_faint_lesion_whole_and_nothing_in_an_empty_scan():
     lesion = np.zeros((9, 48, 48), np.uint8)
     lesion[2:7, 10:34, 10:34] = 1
-    faint, sure, empty = (ProbabilityMap.of(quantise(peak * lesion[None]), PLAN) for peak in (0.3, 0.95, 0.04))
+    plan = PLAN.replace(relative_thresholds=(40,))
+    faint, sure, empty = (ProbabilityMap.of(quantise(peak * lesion[None]), plan) for peak in (0.3, 0.95, 0.04))
     point = OperatingPoint(threshold=40, relative=True, rules=["all"])
     assert (faint.mask(point) == sure.mask(point)).all()
     assert (faint.mask(point) != lesion).sum() < 0.05 * lesion.sum()
@@ -319,7 +312,7 @@ def test_fading_moves_a_lesion_towards_the_tissue_and_leaves_the_rest():
     torch.manual_seed(0)
     lesions = torch.zeros(400, 1, 32, 32, dtype=torch.bool)
     lesions[..., 8:24, 8:24] = True
-    faded = fade_lesions(-1.0 * lesions[:, None], lesions.long(), PatchAugmentation(), [False], 0.5, 0.7)[:, 0, 0]
+    faded = fade_lesions(-1.0 * lesions[:, None], lesions.long(), 1, [False], 0.5, 0.7)[:, 0, 0]
     assert not faded[:, :6].any()
     assert faded[:, 16, 16].min() == -1 and -0.45 < faded[:, 16, 16].max() <= -0.3
     assert (faded[:, 16, 16] == -1).float().mean() == pytest.approx(0.5, abs=0.08)

@@ -166,7 +166,7 @@ def test_running_out_of_memory_or_into_nan_names_the_remedy(stopped, train, unbr
         with pytest.raises(locum.InputError, match="Stage 'training on labels', fold 1: Memory ran out"):
             train()
     with monkeypatch.context() as patch:
-        patch.setattr("torch.nn.functional.cross_entropy", lambda logits, labels: logits.sum() * torch.nan)
+        patch.setattr("torch.nn.functional.cross_entropy", lambda logits, labels, **_: logits.sum(1) * torch.nan)
         with pytest.raises(locum.InputError, match="not finite at step 3"):
             train()
     train()

@@ -79,8 +79,8 @@ def test_arms_that_differ_only_in_seed_are_told_apart_at_most_one_time_in_twenty
 
 
 @pytest.mark.parametrize(
-    ("value", "p", "saved"), [(-0.2, 0.01, "baseline"), (-0.2, 0.2, "student"), (0.2, 0.01, "student")]
+    ("value", "p", "saved"), [(-0.2, 0.01, "baseline"), (-0.2, 0.2, "baseline"), (0.2, 0.01, "student")]
 )
-def test_the_baseline_is_saved_only_if_significantly_better(taught, tmp_path, value, p, saved):
+def test_the_better_arm_is_saved_whether_or_not_the_gap_is_significant(taught, tmp_path, value, p, saved):
     study = open_study("classify", ClassifySettings.gather(taught | {"out": tmp_path}), Progress())
     assert choose_model(study, {"student - baseline": {"auc": {"value": value, "p": p}}})[0].name == saved

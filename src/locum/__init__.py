@@ -9,8 +9,8 @@ from locum.progress import Lines
 
 if TYPE_CHECKING:
     from locum.images.reading import read
-    from locum.model.exporting import export
     from locum.model.saved import load_model, register
+    from locum.study.arm_models import export
     from locum.study.evaluation import evaluate
     from locum.study.run import train
     from locum.tasks import add_task
@@ -28,7 +28,7 @@ _HOMES = {
     "add_task": "locum.tasks",
     "read": "locum.images.reading",
     "load_model": "locum.model.saved",
-    "export": "locum.model.exporting",
+    "export": "locum.study.arm_models",
     "register": "locum.model.saved",
     "load_transform": "locum.tasks.match.transform",
     "evaluate": "locum.study.evaluation",

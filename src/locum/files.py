@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from locum.errors import StorageError
 from locum.progress import Progress
 
+OWNER_ONLY = 0o700  # For a folder.
 CHECKSUM_BYTES = sha256().digest_size
 
 
@@ -31,11 +32,16 @@ def handle_write_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` once written, so that no reader sees a half-written file."""
+def atomic_write(path: Path, *, public: bool = False) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` once written, so that no reader sees a half-written file.
+
+    Only its owner may read the file, unless it is `public`: that is for what holds nothing of any patient.
+    """
     partial = partial_path(path)
     with handle_write_errors(path):
         try:
+            partial.unlink(missing_ok=True)
+            partial.touch(0o666 if public else 0o600)
             yield partial
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -44,8 +50,8 @@ def atomic_write(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, *parts: bytes) -> None:
-    with atomic_write(path) as partial, partial.open("wb") as file:
+def write_bytes(path: Path, *parts: bytes, public: bool = False) -> None:
+    with atomic_write(path, public=public) as partial, partial.open("wb") as file:
         file.writelines(parts)
 
 

@@ -89,14 +89,15 @@ def check(
 ) -> None:
     """Read every scan in a table, and report what is there and every problem."""
     with show_progress() as progress:
-        from locum.study.checking import check_table
+        from locum.study.checking import MISPLACED, check_table
         from locum.tasks.settings import split_commas
 
         checked = check_table(table, label, split_commas(mask), progress)
     print_sections(checked.sections)
     if checked.problems:
         raise InputError(*checked.problems)
-    print("No problem was found.")
+    doubt = "Nothing would stop a study, but look at the rows whose scans may be in the wrong column."
+    print(doubt if MISPLACED in checked.sections else "No problem was found.")
 
 
 @app.command()
@@ -183,12 +184,20 @@ def evaluate(
 
 
 @app.command()
-def export(model: ModelFolder, out: Out) -> None:
-    """Write a model as ONNX, to predict on a computer without PyTorch."""
+def export(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder, or a run's folder.")],
+    out: Out,
+    arm: Annotated[str | None, typer.Option(metavar="NAME", help="Another arm of the run, such as teacher.")] = None,
+    pytorch: Annotated[bool, typer.Option("--pytorch", help="Write an ordinary model folder, and not ONNX.")] = False,
+) -> None:
+    """Write a model as ONNX, to predict on a computer without PyTorch, or save any arm of a run."""
     with show_progress() as progress:
-        from locum.model import exporting
+        from locum.study import arm_models
 
-        exporting.export(model, out, progress=progress)
+        arm_models.export(model, out, arm=arm, pytorch=pytorch, progress=progress)
+    if pytorch:
+        print(f"Model: {out}")
+        return
     print(f"Export: {out}\nNext:   on the other computer, pip install -r {shlex.quote(str(out / 'requirements.txt'))}")
     print("        and install Locum itself with pip's --no-deps. Use the export wherever a model folder goes.")
 

@@ -18,14 +18,13 @@ from pydantic_core import to_json
 
 from locum.cohort.patients import Case
 from locum.errors import InputError, Problems, StorageError
-from locum.files import file_lock, handle_write_errors
+from locum.files import OWNER_ONLY, file_lock, handle_write_errors
 from locum.progress import Progress
 
-PREPROCESSING_VERSION = 1  # Raise it whenever the same plan would give other arrays, or stale ones will be served.
+PREPROCESSING_VERSION = 2  # Raise it whenever the same plan would give other arrays, or stale ones will be served.
 SCANS = "scans"
 CHECKSUMS = "checksums.json"  # It is written last, and its modification time is the entry's last use.
 ENTRIES = "/".join("[0-9a-f]" * digits for digits in (2, 30))
-OWNER_ONLY = 0o700
 SAMPLED = 3  # The space for all entries is estimated from this many.
 OPENING = threading.Lock()  # NumPy parses a header with `ast`, which is not thread-safe before Python 3.11.8.
 

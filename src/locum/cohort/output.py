@@ -5,12 +5,13 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from locum.errors import InputError
-from locum.files import atomic_write, write_bytes
+from locum.files import OWNER_ONLY, atomic_write, write_bytes
 
 
 def require_unused(folder: Path) -> None:
@@ -18,9 +19,13 @@ def require_unused(folder: Path) -> None:
         raise InputError(f"{folder} is in use, and Locum overwrites nothing. Choose another --out, or remove it.")
 
 
-def create_folder(folder: Path) -> None:
+def create_folder(folder: Path, *, private: bool = False) -> None:
+    """Make a folder. Only its owner may list a `private` one, since its files are named after cases."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if private:
+            with suppress(PermissionError):  # Some shared drives have no modes.
+                folder.chmod(OWNER_ONLY)
     except OSError as error:
         raise InputError(f"{folder} cannot be created ({error.strerror}). Choose another --out.") from error
 
@@ -40,8 +45,8 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[s
         writer.writerows([_safe_cell(row.get(column, "")) for column in columns] for row in rows)
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_bytes(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False).encode(), b"\n")
+def write_json(path: Path, content: Any, *, public: bool = False) -> None:
+    write_bytes(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False).encode(), b"\n", public=public)
 
 
 def read_versioned(path: Path, newest: int, hint: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from locum.cohort.copies import same_images
 from locum.cohort.ids import DICOM, REMEDY, doubtful_ids
+from locum.cohort.scans import mixed_patients
 from locum.cohort.table import Row, normalised_value
 from locum.errors import quoted_list
 from locum.images.signature import Signature
@@ -74,19 +74,16 @@ def describe_ids(cases: Iterable[Case]) -> str:
 
 
 def dicom_id_problems(cases: Iterable[Case]) -> Iterator[str]:
-    """Give the reasons not to trust DICOM's PatientID, in the tables that have no column of ids."""
-    tables: dict[Path, dict[Row, list[Signature]]] = defaultdict(lambda: defaultdict(list))
-    for case in (case for case in cases if not case.row.id_column):
-        tables[case.row.table][case.row] += [scan for scan in case.signatures.values() if scan.patient[0]]
-    for table, rows in tables.items():
-        ids = {row: sorted({normalised_value(scan.patient[0]) for scan in scans}) for row, scans in rows.items()}
-        for row in (row for row in rows if len(ids[row]) > 1):
-            yield (
-                f"{row.place()}: its scans have the PatientIDs {quoted_list(ids[row])}. Correct the paths or, if this"
-                " is one person, add a column named 'patient' with each row's true id."
-            )
-        yield from doubtful_ids([each[0] for each in ids.values() if each], f"{table}: {DICOM}")
-        tags = [scan.patient for scans in rows.values() for scan in scans]
+    """Name the rows that mix patients, and the reasons not to trust PatientID in tables that have no column of ids."""
+    scans: dict[Row, dict[str, Signature]] = defaultdict(dict)
+    for case in cases:
+        scans[case.row] |= {column: scan for column, scan in case.signatures.items() if scan.patient[0]}
+    for row, own in scans.items():
+        yield from mixed_patients(row, {column: scan.patient[0] for column, scan in own.items()})
+    for table in dict.fromkeys(row.table for row in scans if not row.id_column):
+        rows = [list(own.values()) for row, own in scans.items() if row.table == table and not row.id_column and own]
+        yield from doubtful_ids([normalised_value(own[0].patient[0]) for own in rows], f"{table}: {DICOM}")
+        tags = [scan.patient for own in rows for scan in own]
         for tag, what in ((1, "birth dates"), (2, "sexes")):
             counts = Counter(name for name, _ in dict.fromkeys((each[0], each[tag]) for each in tags if each[tag]))
             if shared := [name for name, count in counts.items() if count > 1]:

@@ -1,9 +1,9 @@
 """Reads the scans that rows name, and reports each fault with its row and column."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from locum.cohort.table import Row
+from locum.cohort.table import Row, normalised_value
 from locum.errors import InputError, Problems, error_location
 from locum.images.reading import read_checked_scan
 from locum.images.scan import Scan
@@ -18,8 +18,16 @@ def read_scans(row: Row, columns: Sequence[str]) -> dict[str, Scan]:
     for column in columns:
         with problems.collecting(), error_location(row.place(column)):
             scans[column] = read_checked_scan(row.path(column))
+    problems.add(*mixed_patients(row, {column: scan.tag("PatientID") for column, scan in scans.items()}))
     problems.raise_any()
     return scans
+
+
+def mixed_patients(row: Row, ids: Mapping[str, str]) -> Iterator[str]:
+    """Give the fault of a row whose DICOM series, given as each column's PatientID, are of different patients."""
+    if len({normalised_value(each) for each in ids.values() if each}) > 1:
+        listed = ", ".join(f"'{each}' in '{column}'" for column, each in ids.items() if each)
+        yield f"{row.place()}: its series have different PatientIDs ({listed}). Correct the paths, or the headers."
 
 
 def read_rows(

@@ -27,6 +27,15 @@ class Scan:
     sector: np.ndarray | None = None  # The ultrasound sector's mask, if a wide border around it was blanked.
     notices: tuple[str, ...] = ()  # Assumptions and corrections made while reading the file.
 
+    def tag(self, name: str) -> str:
+        """Return one of the series' DICOM tags, or an empty string if there is none."""
+        return self.frames[0].tags[name] if self.frames else ""
+
+    @property
+    def suv_factor(self) -> float | None:
+        """Return the factor from `array` to SUV, if known. Decay is corrected to the first bed position's time."""
+        return min(filter(None, (frame.suv_factor for frame in self.frames)), default=None)
+
     @property
     def channels(self) -> np.ndarray:
         """Return the pixels as channels × three spatial axes, for any kind of scan. `affine` maps those three."""

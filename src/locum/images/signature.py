@@ -76,13 +76,13 @@ def signature(scan: Scan) -> Signature:
         stats=image_stats(scan),
         content=content_digest(scan),
         preview=np.rint((preview - preview.min()) / max(np.ptp(preview), 1e-30) * 255).astype(np.uint8),
-        patient=tuple(scan.frames[0].tags[tag] if scan.frames else "" for tag in PATIENT_TAGS),
+        patient=tuple(scan.tag(tag) for tag in PATIENT_TAGS),
     )
 
 
 def content_digest(scan: Scan) -> str:
     metadata = (scan.kind, scan.array.shape, scan.array.dtype.str, scan.affine.tolist(), scan.in_mm, scan.modality)
-    digest = sha256(repr(metadata).encode())
+    digest = sha256(repr((*metadata, scan.suv_factor)).encode())
     for array in (scan.array, *([] if scan.sector is None else [scan.sector])):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

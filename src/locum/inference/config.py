@@ -23,18 +23,32 @@ class Postprocessing(Section):
     """The thresholds and rules that validation chooses from, in order of preference. Probabilities are in percent."""
 
     thresholds: tuple[PositiveInt, ...] = choice((50, 35, 65, 20, 80, 10, 5, 2), "thresholds tried", min_length=1)
-    relative_thresholds: tuple[PositiveInt, ...] = choice((55, 40, 25, 15), "thresholds tried, relative to the peak")
-    rules: tuple[Rule, ...] = choice(("all", "large", "largest", "confident"), "component rules tried", min_length=1)
+    relative_thresholds: tuple[PositiveInt, ...] = choice(
+        (), "thresholds tried, relative to the peak", "They would find a lesion in every scan."
+    )
+    rules: tuple[Rule, ...] = choice(("all", "large", "largest"), "component rules tried", min_length=1)
+    confident_share: float | None = choice(
+        0.8, "share of the top probability that always keeps a component", "A new patient may have several.", ge=0, le=1
+    )
+    max_false_alarms: float | None = choice(
+        0.1, "share of healthy slabs that may get a finding", "A model must be able to find nothing.", ge=0, le=1
+    )
+    healthy_margin: float = choice(0.1, "gap between a lesion and a healthy slab, as a share of the scan", ge=0, le=1)
+    min_healthy_share: float = choice(0.2, "smallest healthy slab, as a share of the scan", gt=0, le=1)
     min_gain: float = choice(0.002, "Dice that a later candidate must gain", "Smaller gains are noise.", ge=0)
     large_share: float = choice(0.25, "size of a large component, relative to the largest", ge=0, le=1)
     confident: PositiveInt = choice(95, "probability that a confident component reaches")
-    negligible: PositiveInt = choice(10, "probability below which a voxel adds no uncertainty")
+    negligible: PositiveInt = choice(10, "probability below which a voxel is negligible")
+    uncertainty_threshold: PositiveInt | None = choice(
+        None, "own threshold for uncertainty", "It rates the mask itself."
+    )
     smoothing: Sigmas = choice((0.7, 1.0, 1.0), "smoothing before a relative threshold")
     peak_smoothing: Sigmas = choice((1.0, 3.0, 3.0), "smoothing before the peak is measured")
     min_peak: PositiveFloat = choice(0.25, "lowest peak", "Otherwise every scan would have a finding.")
 
     def unused(self) -> Collection[str]:
-        return () if self.relative_thresholds else ("smoothing", "peak_smoothing", "min_peak")
+        unused = ["smoothing", "peak_smoothing", "min_peak"] * (not self.relative_thresholds)
+        return unused + ["confident"] * ("confident" not in self.rules)
 
     @property
     def candidates(self) -> list[tuple[int, bool]]:
@@ -43,8 +57,14 @@ class Postprocessing(Section):
 
 
 class OperatingPoint(Section):
-    """The threshold, and each class's rule for its components, that validation chose."""
+    """The thresholds, and each class's rule for its components, that validation chose."""
 
     threshold: int = choice(..., "threshold in percent")
     relative: bool = choice(False, "relative to the scan's peak")
     rules: tuple[Rule, ...] = choice(..., "components kept of each label")
+    # A scan that meets neither of these has an empty mask.
+    detection_peak: int = choice(0, "top probability that makes a finding")
+    detection_size: float = choice(0.0, "size in voxels above which a fainter one counts")
+
+    def detects(self, peak: float, size: float) -> bool:
+        return peak >= self.detection_peak or size > self.detection_size

@@ -1,5 +1,6 @@
 """Turns probabilities into a mask: a threshold, and a rule for which connected components to keep."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from locum.inference.sliding_window import CERTAIN
 from locum.preprocessing.labels import IGNORE
 from locum.preprocessing.resampling import Grid
 
+Strength = tuple[float, float]  # The top probability in percent, and the size of the largest component.
+
 
 @dataclass(frozen=True, eq=False)
 class ProbabilityMap:
@@ -22,6 +25,7 @@ class ProbabilityMap:
     classes: np.ndarray  # The likeliest foreground class, or 0 where no threshold could pass.
     relative: np.ndarray  # The smoothed probability, in percent of its peak. A faint lesion lowers the whole map.
     plan: Postprocessing
+    voxel_size: float = 1.0  # In voxels of the networks' grid.
 
     @classmethod
     def of(
@@ -39,9 +43,11 @@ class ProbabilityMap:
 
         total = probabilities.sum(axis=0, dtype=np.float32)
         percent = in_percent(resampled(total.copy()), CERTAIN)
-        ndimage.gaussian_filter(total, plan.smoothing, output=total)
-        peak = max(float(ndimage.gaussian_filter(total, plan.peak_smoothing).max()), plan.min_peak * CERTAIN)
-        relative = in_percent(resampled(total), peak)
+        relative = percent
+        if plan.relative_thresholds:
+            ndimage.gaussian_filter(total, plan.smoothing, output=total)
+            peak = max(float(ndimage.gaussian_filter(total, plan.peak_smoothing).max()), plan.min_peak * CERTAIN)
+            relative = in_percent(resampled(total), peak)
         del total
 
         classes = (np.maximum(percent, relative) >= min(plan.candidates)[0]).view(np.uint8)
@@ -51,21 +57,42 @@ class ProbabilityMap:
             probability = resampled(own)
             classes[(probability > best) & (classes > 0)] = number
             best = np.maximum(best, probability, out=probability)
-        return cls(percent, classes, relative, plan)
+        voxel_size = abs(np.linalg.det(target.affine) / np.linalg.det(grid.affine)) if grid and target else 1
+        return cls(percent, classes, relative, plan, float(voxel_size))
 
     def mask(self, point: OperatingPoint) -> np.ndarray:
         """Give the class of each voxel, with 0 for background."""
         mask = np.zeros_like(self.classes)
+        if self.probability.max() < point.detection_peak and not point.detects(*self._strength(self.probability)):
+            return mask
         for number, rule in enumerate(point.rules, 1):
             components = _Components(self, number, point.threshold, point.relative)
             mask[components.inside] = number * components.kept(rule)
         return mask
 
-    def uncertainty(self) -> float:
-        """Give one minus the Dice that the network would expect of itself, if its probabilities were right."""
-        likely = self.probability[self.probability >= self.plan.negligible]
-        chosen = likely[likely >= 50]
+    def uncertainty(self, mask: np.ndarray) -> float:
+        """Give one minus the Dice that the mask would have if the probabilities were right, or their peak if empty."""
+        if (own := self.plan.uncertainty_threshold) and self.probability.max() >= own:
+            mask = self.probability >= own
+        if not len(chosen := self.probability[mask > 0]):
+            return float(self.probability.max() / 100)
+        likely = self.probability[(self.probability >= self.plan.negligible) | (mask > 0)]
         return 1 - dice(float(chosen.sum() / 100), len(chosen), float(likely.sum() / 100))
+
+    def healthy_strength(self, reference: np.ndarray, axis: int) -> Strength | None:
+        """Measure what was found in the slices along `axis` that are far from any lesion, if enough of them are."""
+        across = tuple(each for each in range(3) if each != axis)
+        has_lesion = ((reference > 0) & (reference != IGNORE)).any(across, keepdims=True)
+        margin = math.ceil(self.plan.healthy_margin * has_lesion.size)
+        is_far = ~ndimage.maximum_filter1d(has_lesion, 2 * margin + 1, axis)
+        if is_far.mean() < self.plan.min_healthy_share:
+            return None
+        return self._strength(self.probability * (is_far & (reference != IGNORE)))
+
+    def _strength(self, probability: np.ndarray) -> Strength:
+        inside = probability >= self.plan.negligible
+        sizes = np.bincount(_component_numbers(inside), probability[inside] / 100, minlength=1)
+        return float(probability.max()), float(sizes.max() * self.voxel_size)
 
     def threshold_sweep(self, reference: np.ndarray, classes: int) -> np.ndarray:
         """Give the Dice under every candidate, as thresholds × rules × classes."""
@@ -81,26 +108,47 @@ class ProbabilityMap:
         return scores
 
 
+def _component_numbers(inside: np.ndarray) -> np.ndarray:
+    """Give the connected component of each true voxel. Only their bounding box is labelled, which is far quicker."""
+    [box] = ndimage.find_objects(inside.view(np.uint8)) or [(slice(1),) * 3]
+    return connected_components(inside[box])[0][inside[box]]
+
+
 class _Components:
     """The connected components of one class above a threshold."""
 
     def __init__(self, found: ProbabilityMap, number: int, threshold: int, relative: bool) -> None:
         self.inside = (found.classes == number) & ((found.relative if relative else found.probability) >= threshold)
-        [box] = ndimage.find_objects(self.inside.view(np.uint8)) or [(slice(1),) * 3]
-        self._component = connected_components(self.inside[box])[0][self.inside[box]]
+        self._component = _component_numbers(self.inside)
         self._probability, self._plan = found.probability[self.inside], found.plan
 
     def kept(self, rule: Rule) -> np.ndarray:
         """Say which voxels of `inside` the rule keeps. A component's size is the sum of its probabilities."""
+        plan, size = self._plan, np.bincount(self._component, self._probability, minlength=1)
         if rule == "confident":
-            return np.isin(self._component, self._component[self._probability >= self._plan.confident])
-        size = np.bincount(self._component, self._probability, minlength=1)
-        return (size >= {"all": 0, "large": self._plan.large_share, "largest": 1}[rule] * size.max())[self._component]
+            kept = np.isin(np.arange(len(size)), self._component[self._probability >= plan.confident])
+        else:
+            kept = size >= {"all": 0, "large": plan.large_share, "largest": 1}[rule] * size.max()
+        if plan.confident_share is not None:
+            kept[self._component[self._probability >= plan.confident_share * self._probability.max(initial=0)]] = True
+        return kept[self._component]
 
 
 def default_operating_point(plan: Postprocessing, classes: int) -> OperatingPoint:
     """Give the first threshold and the first rule, for a model that was validated on no case."""
     return OperatingPoint(threshold=plan.thresholds[0], rules=(plan.rules[0],) * classes)
+
+
+def with_detection(point: OperatingPoint, healthy: Sequence[Strength], plan: Postprocessing) -> OperatingPoint:
+    """Add the peak and the size that only the allowed share of healthy slabs reach. Each may let half of it through.
+
+    The peak keeps a small, clear lesion. The size keeps a large, faint one, or one that an ensemble disagrees on.
+    """
+    if plan.max_false_alarms is None or not healthy:
+        return point
+    rank = max(1, int(plan.max_false_alarms / 2 * (len(healthy) + 1)))  # As in conformal prediction.
+    peak, size = np.sort(healthy, axis=0)[-rank]
+    return point.replace(detection_peak=min(int(peak) + 1, 100), detection_size=float(size))
 
 
 def best_operating_point(sweeps: Sequence[np.ndarray], plan: Postprocessing) -> OperatingPoint:
@@ -121,6 +169,7 @@ def strictest_safe_rules(
 ) -> tuple[Rule, ...]:
     """Choose, for each class, the strictest rule that would keep the share `min_kept` of these reference masks."""
     shares: list[list[list[float]]] = [[] for _ in range(classes)]
+    plan = plan.replace(confident_share=None)  # Every component of a reference is certain.
     for mask in masks:
         for number in set(np.unique(mask).tolist()) - {0, IGNORE}:
             certain = np.full_like(mask, 100)

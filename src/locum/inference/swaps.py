@@ -72,7 +72,7 @@ def fit_column_pairs(cases: Sequence[Case], plan: OodMargins) -> list[ColumnPair
     for first, second in combinations(dict.fromkeys(column for each in signatures for column in each), 2):
         # Each patient and each image counts once, or a left-out case would be scored by its own repeat.
         by_patient = {
-            normalised_value(case.row.patient): (each[first], each[second])
+            normalised_value(case.patient): (each[first], each[second])
             for case, each in zip(cases, signatures, strict=True)
             if first in each and second in each and each[first].digest != each[second].digest
         }
@@ -102,9 +102,9 @@ def swap_warnings(
 
 def swapped_rows(cases: Sequence[Case], plan: OodMargins) -> Iterator[tuple[Row, str]]:
     """Find such rows in a training table, with their warnings. Each is judged by what other patients' rows teach."""
-    patients = dict.fromkeys(normalised_value(case.row.patient) for case in cases)
+    patients = dict.fromkeys(normalised_value(case.patient) for case in cases)
     fold_of = {patient: number % plan.swap_folds for number, patient in enumerate(patients)}
-    folds = {case: fold_of[normalised_value(case.row.patient)] for case in cases}
+    folds = {case: fold_of[normalised_value(case.patient)] for case in cases}
     pairs = {
         fold: fit_column_pairs([case for case in cases if folds[case] != fold], plan) for fold in set(folds.values())
     }

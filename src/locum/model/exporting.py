@@ -29,7 +29,7 @@ PREDICTION_NEEDS = {
 TOLERANCE = 1e-3  # Of an output's largest value.
 
 
-def export(model: Location, out: Location, *, progress: Progress | None = None) -> Path:
+def export_onnx(model: Location, out: Location, progress: Progress | None = None) -> Path:
     """Write `model` to the new folder `out` as ONNX, which needs no PyTorch, and check it against the original."""
     stored, out, progress = open_model(model), Path(out), progress or Progress()
     require_unused(out)
@@ -46,13 +46,13 @@ def export(model: Location, out: Location, *, progress: Progress | None = None) 
     try:
         for number, (network, program) in enumerate(zip(networks, programs, strict=True)):
             program.apply_weights(_weights_of(network, program))
-            write_bytes(network_file(out, number, "onnx"), _without_traces(program))
+            write_bytes(network_file(out, number, "onnx"), _without_traces(program), public=True)
             _require_same(network, network_file(out, number, "onnx"), shapes)
             progress.advance()
         needed = (each for each in requires("locum") or () if Requirement(each).name in PREDICTION_NEEDS)
-        write_bytes(out / "requirements.txt", *(f"{each}\n".encode() for each in needed))
+        write_bytes(out / "requirements.txt", *(f"{each}\n".encode() for each in needed), public=True)
         if require_inside(source, source / CARD).is_file():
-            write_bytes(out / CARD, (source / CARD).read_bytes())
+            write_bytes(out / CARD, (source / CARD).read_bytes(), public=True)
         manifest.model_copy(update={"runtime": "onnx"}).write(out)
     except BaseException:
         with handle_write_errors(out):  # Half an export would only stand in the way of the next attempt.

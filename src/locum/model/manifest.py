@@ -71,7 +71,7 @@ class Manifest(BaseModel):
         return any(each.includes(digest) for each in (self.seen, *self.seen_before))
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, self.model_dump(mode="json", by_alias=True))
+        write_json(folder / MANIFEST, self.model_dump(mode="json", by_alias=True), public=True)
 
 
 @dataclass(frozen=True)

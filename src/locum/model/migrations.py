@@ -25,7 +25,9 @@ def _preprocessing(inputs: Sequence[Json], grid: Json, sector: bool, registers: 
     by_column = {}
     for each in inputs:
         usual = {"volume": "mr", "clip": "us", "photograph": "photo"}[each["kind"]]
-        own = {"modality": "ct" if each["normalisation"] == "ct" else usual, "clahe": False} | each
+        is_ct = each["normalisation"] == "ct"
+        own = {"modality": "ct" if is_ct else usual, "accepts": ["ct"] * is_ct, "tissue_value": None, "clahe": False}
+        own |= each
         column = own.pop("column")
         by_column[column] = CONSTANTS["input"] | own
     sections = {"sector": sector, "registration": registers}
@@ -88,8 +90,8 @@ def _segment(old: Json, arm: str, files: Sequence[Path]) -> Json:
         "patch": {"dimensions": dimensions, "context": plan["context"], "size": plan["patch"]},
         "network": network | CONSTANTS["unet"],
         "sliding_window": CONSTANTS["sliding_window"] | {"flip_tta": [_was_flipped(file, plan) for file in files]},
-        "postprocessing": CONSTANTS["postprocessing"],
-        "operating_point": {"relative": False} | old["decision"],
+        "postprocessing": CONSTANTS["postprocessing"] | {"confident_share": None, "max_false_alarms": None},
+        "operating_point": {"relative": False, "detection_peak": 0, "detection_size": 0.0} | old["decision"],
     }
 
 

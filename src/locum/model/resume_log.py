@@ -70,7 +70,7 @@ def open_resume_log(folder: Path, identity: str, progress: Progress) -> Iterator
             require_unused(folder)
 
     require_ours()
-    create_folder(folder)
+    create_folder(folder, private=True)
     with file_lock(folder / LOCK, progress):
         try:
             require_ours()

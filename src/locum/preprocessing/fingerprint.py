@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 from nibabel.affines import apply_affine
+from scipy import ndimage
 
 from locum.cohort.patients import Case
 from locum.cohort.scans import read_rows
@@ -17,14 +18,13 @@ from locum.images.masks import drawn_slices
 from locum.images.scan import Kind, Scan
 from locum.images.signature import Signature, signatures
 from locum.preprocessing.loading import Columns, LoadedCase, load_case
+from locum.preprocessing.modality import Evidence
 from locum.preprocessing.plan import Sector
 from locum.preprocessing.resampling import Crop
 from locum.preprocessing.sector import blank_surround, find_sector
 from locum.progress import Progress
 
 Value = TypeVar("Value")
-DICOM_MODALITIES = {"CT": "ct", "MR": "mr", "PT": "pet", "US": "us"} | dict.fromkeys(["CR", "DX", "MG"], "xray")
-USUAL_MODALITIES = {"volume": "mr", "clip": "us", "photograph": "photo"}
 MAX_OUTSIDE_SECTOR = 0.1  # The share of a mask's pixels.
 THIN_SHARE = 0.8  # If this share of the masks is one slice thick, the other slices may not have been drawn.
 
@@ -34,18 +34,21 @@ class MaskFingerprint:
     """What one reference mask holds."""
 
     centroids: Mapping[int, np.ndarray]  # In RAS mm, for each label value but 0.
+    body_centre: np.ndarray  # The centroid of the scan's brighter voxels, in RAS mm.
     drawn: Sequence[np.ndarray]  # Which slices hold a label, along each RAS axis. It is empty for a 2D image.
     lies_outside_sector: bool
 
     @classmethod
-    def of(cls, mask: Scan, sector: np.ndarray | None, *, is_3d: bool) -> "MaskFingerprint":
+    def of(cls, mask: Scan, scan: Scan, sector: np.ndarray | None, *, is_3d: bool) -> "MaskFingerprint":
         places = np.nonzero(mask.channels[0])
         values, number, counts = np.unique(mask.channels[0][places], return_inverse=True, return_counts=True)
         centroids = apply_affine(mask.affine, np.transpose([np.bincount(number, axis) / counts for axis in places]))
         outside = 0 if sector is None else int(np.count_nonzero(mask.array[~sector]))
         drawn = [drawn_slices(mask, plane)[1] for plane in range(3) if is_3d]
         is_outside = outside > MAX_OUTSIDE_SECTOR * len(number)
-        return cls(dict(zip(values.tolist(), centroids, strict=True)), drawn, is_outside)
+        sample = scan.channels[0, :, ::2, ::2]
+        body = apply_affine(scan.affine, np.multiply(ndimage.center_of_mass(sample >= sample.mean()), (1, 2, 2)))
+        return cls(dict(zip(values.tolist(), centroids, strict=True)), body, drawn, is_outside)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +56,7 @@ class CaseFingerprint:
     """What was measured of one row. Its geometry is that of its lead scan."""
 
     signatures: Mapping[str, Signature]  # By column, each with its kind, shape, spacing and intensities.
-    modalities: Mapping[str, tuple[str, str]]  # By column, each with the evidence for it.
+    evidence: Mapping[str, Evidence]  # By column.
     in_mm: bool
     plane: int | None  # The RAS axis that the slices were acquired along, or None for a 2D image.
     regions: Mapping[int | None, Region]  # The whole scan, sliced along each RAS axis.
@@ -65,28 +68,17 @@ class CaseFingerprint:
         lead, is_3d, sector = case.lead, min(case.lead.shape) > 1, find_sector(case.lead, Sector())
         return cls(
             signatures=signatures(case.scans),
-            modalities={column: detect_modality(scan) for column, scan in case.scans.items()},
+            evidence={column: Evidence.of(scan, column) for column, scan in case.scans.items()},
             in_mm=lead.in_mm,
             plane=acquired_plane(lead) if is_3d else None,
             regions={plane: full_region(lead, plane) for plane in (None, 0, 1, 2)},
             crop=Crop.of(case, blank_surround(lead, sector, Sector())),
-            mask=MaskFingerprint.of(case.mask, sector, is_3d=is_3d) if case.mask else None,
+            mask=MaskFingerprint.of(case.mask, lead, sector, is_3d=is_3d) if case.mask else None,
         )
 
     @property
     def labels(self) -> set[int]:
         return set(self.mask.centroids if self.mask else ())
-
-
-def detect_modality(scan: Scan) -> tuple[str, str]:
-    """Give a scan's modality, and the evidence for it. CT has air far below 0, and soft tissue just above 0."""
-    if scan.modality:
-        return DICOM_MODALITIES.get(scan.modality, USUAL_MODALITIES[scan.kind]), "The DICOM header says so."
-    values = scan.array.ravel(order="K")[:: scan.array.size // 10**6 + 1]
-    low, high = np.percentile(values, (1, 99))
-    if low < -500 and high < 4000 and ((values > 15) & (values < 150)).mean() > 0.02:
-        return "ct", "The values look like Hounsfield units."
-    return USUAL_MODALITIES[scan.kind], f"Nothing says what it is, and this is the usual one for a {scan.kind}."
 
 
 @dataclass(frozen=True)
@@ -112,23 +104,20 @@ class Fingerprint:
         return Fingerprint({row: self.cases[row] for row in rows})
 
     def kind(self, column: str) -> Kind:
-        return _most_common(case.signatures[column].stats.kind for case in self._having(column))
+        return most_common(case.signatures[column].stats.kind for case in self._having(column))
 
     def is_colour(self, column: str) -> bool:
         return bool(np.mean([case.signatures[column].stats.in_colour for case in self._having(column)]) > 0.5)
 
-    def modality(self, column: str) -> tuple[str, str]:
-        """Give the modality that most of a column's scans have, and the evidence for it."""
-        found = [case.modalities[column] for case in self._having(column)]
-        usual = _most_common(modality for modality, _ in found)
-        return _most_common(each for each in found if each[0] == usual)
+    def evidence(self, column: str) -> list[Evidence]:
+        return [case.evidence[column] for case in self._having(column)]
 
     def _having(self, column: str) -> list[CaseFingerprint]:
         return [case for case in self.cases.values() if column in case.signatures]
 
     @property
     def plane(self) -> int | None:
-        return _most_common(case.plane for case in self.cases.values())
+        return most_common(case.plane for case in self.cases.values())
 
     @property
     def masks(self) -> list[MaskFingerprint]:
@@ -167,5 +156,5 @@ class Fingerprint:
         return notes
 
 
-def _most_common(values: Iterable[Value]) -> Value:
+def most_common(values: Iterable[Value]) -> Value:
     return Counter(values).most_common(1)[0][0]

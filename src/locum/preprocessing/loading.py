@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from locum.errors import InputError, Problems, error_location
 from locum.images.geometry import contains, full_region, overlap
 from locum.images.masks import read_mask
 from locum.images.scan import Scan
+from locum.preprocessing.modality import require_expected
 from locum.preprocessing.plan import LEAD_ORDER, Preprocessing, Registration
 from locum.preprocessing.registration import moved, rigid_correction
 
@@ -74,16 +75,18 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
                 correction = rigid_correction(scans[column], lead, registration)
             scans[column] = moved(scans[column], correction)
             masks |= {name: moved(mask, correction) for name, mask in masks.items() if drawn_on[name] == column}
+    else:
+        scans = {column: _with_frame_notice(scan, lead, lead_column) for column, scan in scans.items()}
     mask, roi = (masks.get(column or "") for column in (columns.mask, columns.roi))
     return LoadedCase(row, scans, lead_column, mask, roi, _centre(row, columns.centre, lead))
 
 
 def load_as_planned(row: Row, columns: Columns, plan: Preprocessing) -> LoadedCase:
-    """Read and register a row's scans as a plan says, and refuse any of another kind than it expects."""
+    """Read and register a row's scans as a plan says, and refuse any that it does not expect."""
     case = load_case(row, columns, plan.registration)
     for column, scan in case.scans.items():
-        if scan.kind != (expected := plan.inputs[column].kind):
-            raise InputError(f"{row.place(column)}: this is a {scan.kind}. Give a {expected}.")
+        with error_location(row.place(column)):
+            require_expected(scan, plan.inputs[column])
     return case
 
 
@@ -116,6 +119,14 @@ def _require_overlap(scan: Scan, lead: Scan, lead_column: str) -> None:
         raise InputError(f"this cannot be laid over '{lead_column}'. Give two volumes, or two pictures of one size.")
     if overlap(scan, lead) < MIN_OVERLAP:
         raise InputError(f"this does not overlap '{lead_column}' in world space. Check that it is this case's.")
+
+
+def _with_frame_notice(scan: Scan, lead: Scan, lead_column: str) -> Scan:
+    frames = {each.tag("FrameOfReferenceUID") for each in (scan, lead)}
+    if scan.kind != "volume" or len(frames - {""}) < 2:
+        return scan
+    notice = f"its frame of reference is not that of '{lead_column}', so only a study with --register aligns them"
+    return replace(scan, notices=(*scan.notices, notice))
 
 
 def _same_grid(one: Scan, other: Scan) -> bool:

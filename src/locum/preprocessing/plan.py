@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from locum.cohort.table import normalised_name
 
@@ -16,6 +16,7 @@ def _whole_patches(shape: tuple[int, int, int]) -> tuple[int, int, int]:
 
 Shape = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], AfterValidator(_whole_patches)]
 Modality = Literal["ct", "mr", "pet", "us", "xray", "photo"]
+MODALITY_NAMES = {"ct": "CT", "mr": "MRI", "pet": "PET", "us": "ultrasound", "xray": "X-ray", "photo": "photography"}
 Path = tuple[str, ...]
 LEAD_ORDER = ("volume", "clip", "photograph")  # A case's grid is that of its first scan of the earliest kind.
 
@@ -75,9 +76,18 @@ class Input(Section):
     kind: Literal["volume", "clip", "photograph"] = choice(..., "kind")
     modality: Modality = choice(..., "modality")
     channels: Literal[1, 3] = choice(..., "channels")
-    normalisation: Literal["zscore", "median_tissue", "ct"] = choice(..., "normalisation")
-    percentiles: tuple[float, float] = choice((0.5, 99.5), "clipping percentiles", "Outliers must not set the scale.")
-    max_value: float = choice(6.0, "highest value after scaling", "This is four times the tissue's signal.", gt=0)
+    accepts: tuple[Modality, ...] = choice((), "only modalities accepted", "A guess must refuse no scan.")
+    normalisation: Literal["zscore", "median_tissue", "ct", "quantitative"] = choice(..., "normalisation")
+    percentiles: tuple[float, float] = choice((0.5, 99.5), "percentiles of outliers", "They must not set the scale.")
+    max_value: float = choice(6.0, "outliers above", "This is four times the tissue's signal.", gt=0)
+    outliers: Literal["compressed", "clipped"] = choice(
+        "compressed", "outliers", "A small, bright finding must still stand out.", paper="clipped"
+    )
+    suv: bool = choice(False, "converted to SUV", "The scans are not PET in units that allow it.")
+    floor_value: float = choice(0.0, "value of air")
+    tissue_value: float | None = choice(None, "value of tissue", "Counts differ between scans, so each gives its own.")
+    max_scale_factor: float = choice(100.0, "factor on that which shows other units", gt=1)
+    needs_negatives: bool = choice(False, "refused without negative values", "Some training scans have none.")
     clahe: bool = choice(False, "CLAHE", "Only classify's paper preset equalises volumes.")
     clahe_tiles: PositiveInt = choice(4, "CLAHE tiles along a side")
     clahe_min_tile: PositiveInt = choice(8, "smallest CLAHE tile", "Fewer voxels make a poor histogram.")
@@ -89,11 +99,23 @@ class Input(Section):
     def unused(self) -> Collection[str]:
         clahe = ("clahe_tiles", "clahe_min_tile", "clahe_clip_limit") if self.clahe else ()
         used = {
-            "zscore": ("percentiles", "clahe", *clahe),
-            "median_tissue": ("percentiles", "max_value"),
-            "ct": ("ct_range", "ct_centre", "ct_half_width"),
+            "zscore": ("percentiles", "outliers", "clahe", *clahe),
+            "median_tissue": ("percentiles", "max_value", "outliers"),
+            "ct": ("ct_range", "ct_centre", "ct_half_width", "needs_negatives"),
+            "quantitative": ("suv", "floor_value", "tissue_value", "max_scale_factor"),
         }[self.normalisation]
-        return Input.model_fields.keys() - {"kind", "modality", "channels", "normalisation", *used}
+        return Input.model_fields.keys() - {"kind", "modality", "accepts", "channels", "normalisation", *used}
+
+    @model_validator(mode="after")
+    def _check_scale(self) -> Self:
+        if self.tissue_value is not None and self.tissue_value <= self.floor_value:
+            raise ValueError("tissue_value must be above floor_value")
+        return self
+
+    @property
+    def keeps_scale(self) -> bool:
+        """Say whether a value means the same in every scan, so that nothing may rescale it."""
+        return self.normalisation in ("ct", "quantitative")
 
 
 class FixedShape(Section):
@@ -122,6 +144,8 @@ class Sector(Section):
     """How an ultrasound sector is found, so that the text around it can be blanked. Levels are shares of the range."""
 
     enabled: bool = choice(True, "surround blanked", "Burned-in text may give the diagnosis away.")
+    modalities: tuple[Modality, ...] = choice(("us",), "only in", "Elsewhere, fingers or toes could pass for text.")
+    headers: tuple[str, ...] = choice(("", "US", "IVUS", "OT", "SC"), "DICOM modalities that may be ultrasound")
     working_side: PositiveInt = choice(256, "working size in pixels")
     frames: PositiveInt = choice(16, "frames examined")
     echo_levels: tuple[float, ...] = choice((0.02, 0.0), "levels tried as the faintest echo")
@@ -182,6 +206,11 @@ class Preprocessing(Section):
     @property
     def in_mm(self) -> bool:
         return isinstance(self.grid, FixedSpacing) and self.grid.spacing is not None
+
+    def sector_of(self, column: str) -> Sector:
+        """Give the sector's section for one column. It is switched off unless that column's modality is blanked."""
+        is_blanked = self.inputs[column].modality in self.sector.modalities
+        return self.sector.replace(enabled=self.sector.enabled and is_blanked)
 
     def only(self, columns: Sequence[str]) -> Self:
         """Keep these columns, in this order."""

@@ -24,6 +24,9 @@ class Choice:
     is_fixed: bool = False  # An option wins over the TOML file.
 
 
+Choices = Mapping[str, Choice]
+
+
 def because(reason: str, **values: Any) -> dict[str, Choice]:
     """Give several fields the same reason."""
     return {name: Choice(value, reason) for name, value in values.items()}
@@ -79,6 +82,18 @@ class Planner:
             raise InputError(f"plan.{'.'.join(path)} {given!r}: {fault}.") from None
         is_kept = given is derived.value or value == derived.value
         return replace(derived, value=value) if is_kept else Choice(value, "Set in the TOML file.")
+
+    def following(self, section: type[Section], before: Choices, now: Choices) -> dict[str, Choice]:
+        """Give `now`, which was derived from a corrected choice, and let it win where the TOML file has `before`.
+
+        A dry run's file spells out every field, so a correction must not be undone by the lines derived without it.
+        """
+        plain, choices = replace(self, overrides={}), dict(now)
+        for name in before.keys() | now.keys():
+            old, new = (plain.resolve(section, name, each.get(name)) for each in (before, now))
+            if self.resolve(section, name, old).value == old.value != new.value:
+                choices[name] = replace(new, is_fixed=True)
+        return choices
 
     def build(self, section: type[AnySection], **derived: Any) -> AnySection:
         """Build a section. Give a `Choice` for each derived field, and any inner sections that were built already."""

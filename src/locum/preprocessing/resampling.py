@@ -54,7 +54,7 @@ class Crop:
 
 def preprocess(case: LoadedCase, plan: Preprocessing) -> tuple[np.ndarray, Grid]:
     """Give the case as float16 channels × slices × rows × columns, and their grid. A missing scan is all zeros."""
-    scans = {column: without_surround(scan, plan.sector) for column, scan in case.scans.items()}
+    scans = {column: without_surround(scan, plan.sector_of(column)) for column, scan in case.scans.items()}
     lead, channels = scans[case.lead_column], []
     if isinstance(plan.grid, FixedShape):
         region = Crop.of(case, lead).region(plan.grid.box, plan.grid.roi_margin, plan.sector.enabled)
@@ -68,6 +68,7 @@ def preprocess(case: LoadedCase, plan: Preprocessing) -> tuple[np.ndarray, Grid]
         is_aligned = isinstance(plan.grid, FixedSpacing) or _lies_on(scan, lead, has_roi=bool(case.roi))
         affine = grid.affine if is_aligned else _sector_region(scan).grid(grid.shape)
         resampled = with_channels(resample(scan, affine, grid.shape), expected.channels)
+        resampled *= (expected.suv and scan.suv_factor) or 1
         with error_location(case.row.place(column)):
             if np.isnan(resampled).all():
                 raise InputError("this volume does not overlap the first in world space. Register it first.")

@@ -8,10 +8,13 @@ import numpy as np
 from locum.images.scan import Scan
 from locum.preprocessing.plan import Sector
 
+MIN_STRAIGHTNESS = 0.995  # The correlation of width with depth. An ellipse has 0.98.
+MIN_SPECKLE = 0.06  # Relative to the mean brightness.
+
 
 def find_sector(scan: Scan, plan: Sector) -> np.ndarray | None:
     """Give the convex hull of the speckled picture as rows × columns, or None if it has no plain, dark surround."""
-    if scan.kind == "volume" or scan.modality not in ("", "US"):
+    if scan.kind == "volume" or scan.modality not in plan.headers:
         return None
     frames = scan.channels[:, :: -(-scan.shape[0] // plan.frames)].max(axis=0)
     shrink = min(1, plan.working_side / max(scan.shape[1:]))
@@ -43,6 +46,21 @@ def _hull(level: np.ndarray, has_echo: np.ndarray, plan: Sector) -> np.ndarray |
     if hull.mean() < plan.min_area or hull.all() or (~has_echo)[hull == 0].mean() < plan.min_background:
         return None
     return hull
+
+
+def is_speckled_fan(scan: Scan, plan: Sector) -> bool:
+    """Say whether a picture has the two marks of ultrasound: straight sides that widen downwards, and speckle."""
+    if (sector := find_sector(scan, plan)) is None:
+        return False
+    widths = np.trim_zeros(sector.sum(axis=1))
+    widest = int(np.argmax(widths >= 0.97 * widths.max()))
+    sides = widths[widest // 5 : widest]  # A convex probe's top is curved.
+    if widest < len(widths) / 3 or len(sides) < 8 or sides[0] > 0.8 * widths.max():
+        return False
+    grey = scan.channels[:, 0].mean(axis=0, dtype=np.float32)
+    grain = np.abs(grey - cv2.GaussianBlur(grey, (0, 0), max(grey.shape) / 64))[sector].mean()
+    is_straight = np.corrcoef(sides, np.arange(len(sides)))[0, 1] > MIN_STRAIGHTNESS
+    return bool(is_straight and grain > MIN_SPECKLE * (grey[sector].mean() - grey.min()))
 
 
 def blank_surround(scan: Scan, sector: np.ndarray | None, plan: Sector) -> Scan:

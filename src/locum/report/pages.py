@@ -82,7 +82,8 @@ def _render(path: Path, template: str, findings: Mapping[str, Any], **more: Any)
         "embedded": embedded_picture,
         "direction": direction,
     }
-    write_bytes(path, environment.get_template(template).render(findings, **more).encode(), b"\n")
+    page = environment.get_template(template).render(findings, **more)
+    write_bytes(path, page.encode(), b"\n", public=template != "cases.html")
 
 
 def _markdown_text(value: Any) -> str:

@@ -18,7 +18,7 @@ from locum.training.hardware import to_device
 from locum.training.processes import make_fabric
 
 MIN_STEPS = 20  # Fewer hardly move a network from where it began.
-MAX_DEFAULT_SECONDS = 2 * 3600  # On a slow device, the default preset is shortened to this.
+NEARLY_ALL = 0.99
 TIMING_SHARE = 0.025  # Of the budget. Short timings are noisy, and their error carries into the whole run.
 TIMING_SECONDS = (0.5, 15.0)  # Each stage is timed for at least and at most this long.
 WARM_UP_STEPS, TIMED_STRETCHES, TIMED_CASES = 2, 7, 8
@@ -48,14 +48,26 @@ def scaled_budget(study: Study, scale: Scale) -> Budget:
     """Give each stage its planned steps times the scale's factor, unless `--steps` is given."""
     steps = {}
     for stage in study.stages:
-        cases = study.splits.training(stage, study.splits.all[0])[stage.cohorts[0]]
-        planned = stage.schedule.epochs * math.ceil(len(cases) / stage.schedule.batch_size)
-        steps[stage] = study.settings.steps or max(MIN_STEPS, round(scale.factor * planned))
+        steps[stage] = study.settings.steps or max(MIN_STEPS, round(scale.factor * _planned_steps(study, stage)))
     if not scale.step_seconds or not all(stage.name in scale.step_seconds for stage in steps):
         return Budget(scale, steps, dict.fromkeys(steps, 1.0), None)
     each = {stage: scale.step_seconds[stage.name] for stage in steps}
     training = sum(count * each[stage] * study.times_trained(stage) for stage, count in steps.items())
     return Budget(scale, steps, each, scale.fixed_seconds + training)
+
+
+def describe_cut(study: Study, budget: Budget) -> str:
+    """Say by how much `--minutes` or `--steps` shortens the plan's schedule, if it does."""
+    if not study.stages or not (study.settings.minutes or study.settings.steps):
+        return ""
+    planned = sum(_planned_steps(study, stage) for stage in study.stages) / study.fabric.world_size
+    share, option = sum(budget.steps.values()) / planned, "--steps" if study.settings.steps else "--minutes"
+    return f"{option} cut training to {100 * share:.2g}% of the planned steps." if share < NEARLY_ALL else ""
+
+
+def _planned_steps(study: Study, stage: Stage) -> float:
+    cases = study.splits.training(stage, study.splits.all[0])[stage.cohorts[0]]
+    return stage.schedule.epochs * math.ceil(len(cases) / stage.schedule.batch_size)
 
 
 def make_budget(study: Study, started: float, progress: Progress) -> Budget:
@@ -78,8 +90,6 @@ def make_budget(study: Study, started: float, progress: Progress) -> Budget:
                 f" --minutes {least:g}; or ask for fewer --folds or --arms."
             )
         scale = replace(scale, factor=_largest(lambda factor: spent + seconds(factor) <= allowed))
-    elif settings.preset == "default" and seconds(scale.factor) > MAX_DEFAULT_SECONDS:
-        scale = replace(scale, factor=_largest(lambda factor: seconds(factor) <= MAX_DEFAULT_SECONDS))
     return scaled_budget(study, scale)
 
 

@@ -17,7 +17,8 @@ from locum.images.masks import read_mask
 from locum.images.reading import READERS, read_checked_scan
 from locum.images.scan import Scan
 from locum.images.signature import Signature, signature
-from locum.preprocessing.plan import OodMargins
+from locum.preprocessing.modality import Evidence
+from locum.preprocessing.plan import MODALITY_NAMES, OodMargins
 from locum.progress import Progress
 from locum.study.shortcuts import find_shortcuts
 from locum.study.training_scans import misplaced_scans
@@ -25,11 +26,13 @@ from locum.study.training_scans import misplaced_scans
 MASK_COLUMNS = ("mask", "roi", "vessels", "seg", "segmentation")
 NOT_SCANS = (".csv", ".tsv", ".txt", ".json", ".xlsx")
 ROWS_SAMPLED = 50
+MISPLACED = "Scans in the wrong column"
 
 
 @dataclass
 class _RowContents:
     scans: dict[str, Signature] = field(default_factory=dict)
+    modalities: dict[str, tuple[str, str]] = field(default_factory=dict)  # Each with the evidence for it.
     masks: dict[str, list[int]] = field(default_factory=dict)  # The label values in each mask.
     problems: Problems = field(default_factory=Problems)
 
@@ -67,10 +70,7 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
             for column, scan in each.scans.items()
             for notice in scan.stats.notices
         ],
-        "Scans in the wrong column": [
-            f"{row.place()}: {warning}"
-            for row, warning in misplaced_scans([Case(row, each.scans) for row, each in found.items()], OodMargins())
-        ],
+        MISPLACED: [f"{row.place()}: {text}" for row, text in misplaced_scans([*cases.values()], OodMargins())],
     }
     if label and table.has(label):
         sections |= _describe_labels(label, found)
@@ -116,6 +116,8 @@ def _read_row(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]
             else:
                 scans.append(read_checked_scan(row.path(column)))
                 found.scans[column] = signature(scans[-1])
+                evidence = Evidence.of(scans[-1], column)
+                found.modalities[column] = evidence.modality, evidence.reason
     return found
 
 
@@ -136,6 +138,8 @@ def _describe_scans(column: str, found: dict[Row, _RowContents], problems: Probl
         for row, each in stats.items():
             if each.kind != usual:
                 problems.add(f"{row.place(column)}: this is a {each.kind}. Give a {usual}, as in other rows.")
+        for (modality, reason), count in Counter(found[row].modalities[column] for row in stats).most_common():
+            yield f"  modality {MODALITY_NAMES[modality]} in {count}. {reason}"
         yield f"  size     {_ranges([each.shape for each in stats.values()])} (slices or frames × rows × columns)"
         spacings = [each.spacing for each in stats.values() if each.spacing]
         if usual == "volume":

@@ -83,10 +83,12 @@ def reach_verdict(study: Study, comparisons: Mapping[str, Json]) -> Verdict:
 
 
 def choose_model(study: Study, comparisons: Mapping[str, Json]) -> tuple[Arm, str]:
-    """Give the arm to save, and the reason. It is the student, unless the baseline was significantly better."""
+    """Give the arm to save, and the reason. Of the student and the baseline, it is the one with the better figure."""
     candidates = [arm for name in ("student", "baseline") for arm in study.arms if arm.name == name]
     candidates += sorted(study.arms, key=lambda arm: arm.name == "teacher")
-    difference = comparisons.get(OVER_BASELINE, {}).get(study.scorer().main_metric)
-    if direction(difference) < 0:
-        return candidates[1], "It was significantly better than the student."
-    return candidates[0], "The baseline was not significantly better." if difference else ""
+    difference = comparisons.get(OVER_BASELINE, {}).get(study.scorer().main_metric, {}).get("value")
+    if difference is None:
+        return candidates[0], ""
+    better, other = candidates[:2] if difference >= 0 else candidates[1::-1]
+    how = "better than" if difference else "as well as"
+    return better, f"It did {how} the {other.name} on the test cases. That choice flatters its figures slightly."

@@ -96,7 +96,7 @@ def evaluate(
     create_folder(out)
     listed = result_rows(cases, {**results, "warning": np.array(warnings)})
     write_csv(out / "results.csv", listed, list(listed[0]))
-    write_json(out / "metrics.json", findings)
+    write_json(out / "metrics.json", findings, public=True)
     write_report(out)
     return findings
 

@@ -9,7 +9,7 @@ from locum import __version__
 from locum.cohort.patients import describe_ids
 from locum.cohort.table import LeftOut, Row
 from locum.evidence.estimates import Outcomes
-from locum.study.budget import Budget
+from locum.study.budget import Budget, describe_cut
 from locum.study.comparisons import lead_recovered, reach_verdict
 from locum.study.crossvalidation import Trained
 from locum.study.figures import INTERVALS, describe_cases, describe_chart, describe_scores, describe_subgroups
@@ -45,7 +45,7 @@ def describe_study(
     if curves := {arm.name: _learning_curve(arm, trained) for arm in study.arms if _chain(arm.stage)}:
         findings["charts"].append(describe_chart(LEARNING, curves))
     on_main_cohort = {arm.name: each for arm, each in outcomes.items() if arm.cohort == main.cohort}
-    notes = list(data.notes)
+    notes = [*data.notes, *filter(None, [describe_cut(study, budget)])]
     if copies := len(study.splits.patients.copies):
         notes.append(f"{copies} case(s) show the same image as a case of another patient id, and share its fold.")
     if noticed := len(reading_notices(study)):

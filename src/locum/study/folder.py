@@ -10,24 +10,24 @@ from pathlib import Path
 import numpy as np
 
 from locum import __version__
-from locum.cohort.output import create_folder, write_csv
+from locum.cohort.output import create_folder, write_csv, write_json
 from locum.errors import InputError
 from locum.evidence.estimates import Outcomes
-from locum.files import handle_write_errors, write_bytes
-from locum.model.manifest import CARD, Manifest, SeenScans, network_file, open_model
+from locum.files import handle_write_errors
+from locum.model.manifest import CARD, Manifest, SeenScans, open_model
 from locum.progress import Progress
 from locum.report.pages import Pictured, write_cases, write_model_card
+from locum.study.arm_models import STAGE_FILES, arm_folder, save_arm
 from locum.study.crossvalidation import Trained, fold_operating_point
 from locum.study.figures import result_rows
 from locum.study.findings import left_out, reading_notices
 from locum.study.saved_models import earlier_models
 from locum.study.splits import Split
-from locum.study.stages import Networks
+from locum.study.stages import Networks, stage_file
 from locum.study.study import Study
 from locum.study.training_scans import ood_fields
 from locum.tasks.contract import Json, ModelConfig
-from locum.tasks.stages import Arm, in_order
-from locum.training.weights import safetensors_bytes
+from locum.tasks.stages import Arm, SavedNetwork, in_order
 
 
 def write_out_of_fold(study: Study, outcomes: Mapping[Arm, Outcomes]) -> None:
@@ -41,9 +41,11 @@ def write_out_of_fold(study: Study, outcomes: Mapping[Arm, Outcomes]) -> None:
     write_csv(study.settings.out / "out_of_fold.csv", rows, list(dict.fromkeys([*columns, *(rows[0] if rows else [])])))
 
 
-def write_model(study: Study, arm: Arm, config: ModelConfig, findings: Json, progress: Progress) -> None:
-    """Write the model in a draft folder, and move it into place. A different model there is kept under another name."""
-    model, draft, stages = study.settings.out / "model", study.work / "model", in_order([arm.stage])
+def describe_arm(study: Study, arm: Arm, config: ModelConfig, findings: Json) -> None:
+    """Store an arm's model.json and card, and which stages hold its networks, so that it can be saved at any time."""
+    if isinstance(arm.stage, SavedNetwork):
+        return
+    folder, stages = arm_folder(study.settings.out, arm.name), in_order([arm.stage])
     seen = study.splits.used(stages, study.saved_networks(arm))
     seen = seen or ({arm.cohort: study.cohorts[arm.cohort]} if config.operating_point else {})
     own = [case for name in (stages[-1].cohorts if stages else seen) for case in seen.get(name, [])]
@@ -60,17 +62,21 @@ def write_model(study: Study, arm: Arm, config: ModelConfig, findings: Json, pro
         **ood_fields(own, study.plan.ood_warnings),
         ood_margins=study.plan.ood_warnings,
     )
-    create_folder(draft)
-    for fold in range(manifest.networks):
-        assert arm.stage
-        network = Networks(study, Split(0, fold))[arm.stage]
-        write_bytes(network_file(draft, fold), safetensors_bytes(network.state_dict()))
-    manifest.write(draft)
+    create_folder(folder)
+    files = [stage_file(study, arm.stage, Split(0, fold)).name for fold in range(manifest.networks) if arm.stage]
+    write_json(folder / STAGE_FILES, files)
+    write_model_card(folder / CARD, findings, study.task.predictor(config))
+    manifest.write(folder)
+
+
+def write_model(study: Study, arm: Arm, progress: Progress) -> None:
+    """Write the model in a draft folder, and move it into place. A different model there is kept under another name."""
+    model, draft = study.settings.out / "model", study.work / "model"
+    save_arm(study.settings.out, arm.name, draft)
     is_same = _is_same_model(model, draft)
-    card = (model if is_same else draft) / CARD
-    write_model_card(card, findings, study.task.predictor(config))
     with handle_write_errors(model):
         if is_same:
+            (draft / CARD).replace(model / CARD)
             shutil.rmtree(draft)
             return
         if model.exists():

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from locum import __version__
-from locum.cohort.output import read_versioned, require_unused, write_json
+from locum.cohort.output import create_folder, read_versioned, require_unused, write_json
 from locum.errors import InputError
 from locum.files import file_lock, partial_path
 from locum.progress import Progress
@@ -41,6 +41,7 @@ def settle_budget(study: Study, identity: Json, started: float, progress: Progre
     def write() -> None:
         is_new = not out.exists()
         try:
+            create_folder(study.work, private=True)
             with file_lock(study.work / LOCK, progress):
                 if earlier := earlier_plan(out):
                     require_same(out, earlier["identity"], identity)

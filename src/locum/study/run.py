@@ -9,15 +9,17 @@ from typing import Any
 from locum.cohort.cache import Cache
 from locum.cohort.output import create_folder, require_unused, write_json
 from locum.cohort.patients import describe_ids
-from locum.errors import Problems
+from locum.cohort.table import normalised_name
+from locum.errors import InputError, Problems, suggestion
 from locum.files import file_lock, write_bytes
 from locum.model.manifest import Location
+from locum.preprocessing.plan import MODALITY_NAMES, Entry, Plan
 from locum.preprocessing.planner import Planner, flattened
 from locum.progress import Progress, duration
 from locum.report.pages import write_report
 from locum.report.summary import summary
 from locum.study import folder
-from locum.study.budget import Budget, Scale, scaled_budget
+from locum.study.budget import Budget, Scale, describe_cut, scaled_budget
 from locum.study.comparisons import choose_model, compare_arms
 from locum.study.crossvalidation import Trained, collect, cross_fit, final_operating_point, train_arms
 from locum.study.findings import describe_study, left_out, reading_notices
@@ -90,8 +92,11 @@ def run_study(task: str, settings: StudySettings, progress: Progress, started: f
         budget = prepare_study(study, started, progress)
         _announce(study, progress)
         estimate = f" It should take about {duration(budget.seconds)}." if budget.seconds else ""
+        estimate += " --minutes sets a limit." * ((budget.seconds or 0) > 3600 and not settings.minutes)
         arms = ", ".join(arm.name for arm in study.arms)
         progress.say(f"Training {arms} on {describe_hardware(study.fabric)}.{estimate}")
+        if cut := describe_cut(study, budget):
+            progress.say(cut)
         train_arms(study, budget, progress)
         if not study.fabric.is_global_zero:
             return Run(settings.out, {})
@@ -120,6 +125,9 @@ def open_study(name: str, settings: StudySettings, progress: Progress) -> Study:
     planner = Planner(settings.preset == "paper", options, dict(flattened(settings.plan)))
     plan = task.make_plan(settings, data, planner)
     planner.require_known_overrides(plan)
+    read = [normalised_name(entry.path[-2]) for entry in _modalities(plan)]
+    if unknown := [column for column in settings.modality or () if normalised_name(column) not in read]:
+        raise InputError(f"--modality: this study has no such input as '{unknown[0]}'. {suggestion(unknown[0], read)}")
     experiment = task.experiment(settings, data, plan)
     with problems.collecting():
         arms = choose_arms(experiment.arms, settings.arms, earlier["arms"] if earlier else ())
@@ -169,23 +177,35 @@ def _conclude(study: Study, budget: Budget, trained: Trained, note: str, progres
     folder.write_out_of_fold(study, outcomes)
     comparisons = compare_arms(study, outcomes)
     arm, reason = choose_model(study, comparisons)
-    point = final_operating_point(study, arm, trained)
-    chosen = plan_table(point).get("general")
-    findings = describe_study(study, budget, trained, outcomes, comparisons) | {
-        "notice": f"{note} {study.experiment.data.notice}".strip(),
-        "model": {"arm": arm.name, "networks": study.saved_networks(arm), "reason": reason},
-        "plan": plan_table(study.plan) | ({"operating point of the saved model": chosen} if chosen else {}),
-    }
-    folder.write_model(study, arm, arm.config.replace(operating_point=point), findings, progress)
+    findings = describe_study(study, budget, trained, outcomes, comparisons)
+    findings["notice"] = f"{note} {study.experiment.data.notice}".strip()
+    by_arm = {}
+    for each in study.arms:
+        point = final_operating_point(study, each.variant_of or each, trained)
+        chosen = plan_table(point).get("general")
+        by_arm[each] = findings | {
+            "model": {"arm": each.name, "networks": study.saved_networks(each), "reason": reason * (each is arm)},
+            "plan": plan_table(study.plan) | ({"operating point of the saved model": chosen} if chosen else {}),
+        }
+        folder.describe_arm(study, each, each.config.replace(operating_point=point), by_arm[each])
+    findings = by_arm[arm]
+    folder.write_model(study, arm, progress)
     progress.advance()
     folder.write_gallery(study, arm, trained, outcomes)
-    write_json(study.settings.out / "metrics.json", findings)
+    write_json(study.settings.out / "metrics.json", findings, public=True)
     write_report(study.settings.out)
     progress.advance()
     return findings
 
 
+def _modalities(plan: Plan) -> list[Entry]:
+    return [entry for entry in plan.entries() if entry.path[-1] == "modality"]
+
+
 def _announce(study: Study, progress: Progress) -> None:
+    stated = {each.path[-2]: (MODALITY_NAMES[each.value], each.path) for each in _modalities(study.plan)}
+    for column, (name, path) in stated.items():
+        progress.say(f"Modality of '{column}': {name}. {study.planner.reasons[path]}")
     for name, cases in study.splits.used(study.stages).items():
         patients = {study.splits.patients.of[case] for case in cases}
         progress.say(f"{name.capitalize()}: {len(cases)} cases of {len(patients)} patients.")

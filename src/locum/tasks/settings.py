@@ -1,5 +1,6 @@
 """The settings of every study. The command line, the TOML file and `locum.train` all come from these classes."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +10,23 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from locum.cohort.table import normalised_name
 from locum.errors import InputError, suggestion
+from locum.preprocessing.plan import Modality
 
 
 def split_commas(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return [value] if isinstance(value, int | float) else value
+
+
+def _modalities(value: Any) -> Any:
+    pairs = [pair.rpartition("=")[::2] for pair in split_commas(value)] if isinstance(value, str) else None
+    if pairs is not None and not all(column for column, _ in pairs):
+        raise ValueError("name each column, as in scan=ct,uptake=pet")
+    if not isinstance(value := value if pairs is None else dict(pairs), Mapping):
+        return value
+    kinds = {column.strip(): re.sub(r"\W", "", str(kind).lower()) for column, kind in value.items()}
+    return {column: {"mri": "mr", "ultrasound": "us"}.get(kind, kind) for column, kind in kinds.items()}
 
 
 CommaSeparated = BeforeValidator(split_commas)
@@ -48,6 +60,9 @@ class StudySettings(BaseModel):
     inputs: Names = option(..., "COLUMNS", "The columns of the scans that the clinic has.", "Data", min_length=1)
     subgroups: Names = option([], "COLUMNS", "Break the results down by these columns, such as site.", "Data")
     separate_patients: bool = option(False, "", "Equal patient ids in different tables are different people.", "Data")
+    modality: Annotated[dict[str, Modality] | None, BeforeValidator(_modalities)] = option(
+        None, "COLUMN=KIND,...", "What a column's scans are: ct, mr, pet, us, xray or photo.", "Preprocessing"
+    )
     keep_surround: bool = option(False, "", "Keep the text around an ultrasound sector.", "Preprocessing")
     minutes: float | None = option(None, "N", "A wall-clock budget for the whole command.", "Study", gt=0)
     steps: int | None = option(None, "N", "Train every stage for this many steps.", "Study", gt=0)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from locum.preprocessing.labels import IGNORE
 from locum.training.config import PatchAugmentation, ScanAugmentation
 
 
@@ -24,15 +23,19 @@ def random_affine(scans: Tensor, plan: ScanAugmentation) -> Tensor:
     return functional.grid_sample(planes, grid, padding_mode="border", align_corners=False).view(scans.shape)
 
 
-def random_intensity(scans: Tensor, plan: ScanAugmentation, *, per_slice: bool) -> Tensor:
-    """Vary gamma, contrast, brightness, shading and noise, so that a scanner's look does not identify a patient."""
+def random_intensity(scans: Tensor, plan: ScanAugmentation, keeps_scale: Sequence[bool], *, per_slice: bool) -> Tensor:
+    """Vary gamma, contrast, brightness, shading and noise, so that a scanner's look does not identify a patient.
+
+    A channel that `keeps_scale`, such as CT, gets only noise.
+    """
     voxels, fields = (2, 3, 4), scans.shape[2] if per_slice else 1
     curved = (scans - scans.amin(voxels, keepdim=True) + 1e-6) ** _uniform(scans, plan.log_gamma).exp()
     spread, mean = torch.std_mean(curved, voxels, keepdim=True)
     varied = (curved - mean) / (spread + 1e-6) * (1 + _uniform(scans, plan.contrast)) + _uniform(scans, plan.brightness)
     knots = plan.shading * torch.randn(len(scans), fields, plan.shading_knots, plan.shading_knots, device=scans.device)
     shading = functional.interpolate(knots, scans.shape[3:], mode="bicubic")[:, None]
-    return varied + shading + _uniform(scans, plan.noise) * torch.randn_like(scans)
+    is_kept, noise = _by_channel(scans, keeps_scale), _uniform(scans, 1) * torch.randn_like(scans)
+    return torch.where(is_kept, scans + plan.quantitative_noise * noise, varied + shading + plan.noise * noise)
 
 
 def random_erase(scans: Tensor, plan: ScanAugmentation, *, per_slice: bool) -> Tensor:
@@ -66,34 +69,40 @@ def random_patch_affine(
     return moved.unflatten(1, scans.shape[1:3]), nearest.long()
 
 
-def random_patch_intensity(scans: Tensor, plan: PatchAugmentation, is_ct: Sequence[bool]) -> Tensor:
-    """Give each channel its own gamma, gain, shading and noise. Air must be at −2, and the median tissue at 0."""
+def random_patch_intensity(scans: Tensor, plan: PatchAugmentation, keeps_scale: Sequence[bool]) -> Tensor:
+    """Give each channel its own gamma, gain, shading and noise. One that `keeps_scale`, such as CT, gets only noise.
+
+    Air must be at −2, and the median tissue at 0.
+    """
     if not plan.intensity:
         return scans
-    strength = _strength(scans, plan, is_ct)
-    gamma, gain, noise = strength * (2 * torch.rand(3, *scans.shape[:2], 1, 1, 1, device=scans.device) - 1)
+    gamma, gain, noise = 2 * torch.rand(3, *scans.shape[:2], 1, 1, 1, device=scans.device) - 1
     knots = torch.randn(*scans.shape[:2], 1, plan.shading_knots, plan.shading_knots, device=scans.device)
-    shading = (1 + plan.shading * strength * knots) * (plan.log_gain * gain).exp()
+    shading = (1 + plan.shading * knots) * (plan.log_gain * gain).exp()
     field = functional.interpolate(shading[:, :, 0], scans.shape[3:], mode="bilinear")[:, :, None]
     signal = ((1 + scans / 2).clamp(min=1e-3).log() * (plan.log_gamma * gamma).exp()).exp()
-    return 2 * signal * field - 2 + plan.noise * noise * torch.randn_like(scans[:1])
+    is_kept = _by_channel(scans, keeps_scale)
+    spread = torch.where(is_kept, plan.quantitative_noise, plan.noise)
+    return torch.where(is_kept, scans, 2 * signal * field - 2) + spread * noise * torch.randn_like(scans[:1])
 
 
 def fade_lesions(
-    scans: Tensor, labels: Tensor, plan: PatchAugmentation, is_ct: Sequence[bool], probability: float, most: float
+    scans: Tensor, labels: Tensor, classes: int, keeps_scale: Sequence[bool], probability: float, most: float
 ) -> Tensor:
-    """With this probability, remove up to the share `most` of a lesion's contrast with the median tissue.
+    """With this probability, remove up to the share `most` of each label's own contrast with the median tissue.
 
     `labels` is batch × slices × rows × columns. A single slice of labels holds for its neighbours too.
     """
-    soft = functional.avg_pool2d(((labels > 0) & (labels != IGNORE)).float(), 5, stride=1, padding=2)[:, None]
-    mean = (scans * soft).sum((3, 4), keepdim=True) / (soft.sum((3, 4), keepdim=True) + 1)
-    fading = most * _strength(scans, plan, is_ct) * torch.rand(*scans.shape[:2], 1, 1, 1, device=scans.device)
-    return scans - soft * (mean * fading * (_uniform(scans, 1).abs() < probability))
+    for number in range(1, classes + 1) if probability else ():
+        soft = functional.avg_pool2d((labels == number).float(), 5, stride=1, padding=2)[:, None]
+        mean = (scans * soft).sum((3, 4), keepdim=True) / (soft.sum((3, 4), keepdim=True) + 1)
+        fading = most * ~_by_channel(scans, keeps_scale) * torch.rand(*scans.shape[:2], 1, 1, 1, device=scans.device)
+        scans = scans - soft * (mean * fading * (_uniform(scans, 1).abs() < probability))
+    return scans
 
 
-def _strength(scans: Tensor, plan: PatchAugmentation, is_ct: Sequence[bool]) -> Tensor:
-    return scans.new_tensor([plan.ct_strength if each else 1 for each in is_ct])[:, None, None, None]
+def _by_channel(scans: Tensor, flags: Sequence[bool]) -> Tensor:
+    return torch.tensor(flags, device=scans.device)[:, None, None, None]
 
 
 def _uniform(scans: Tensor, limit: float) -> Tensor:

@@ -52,6 +52,7 @@ class ScanAugmentation(Section):
     shading: NonNegativeFloat = choice(0.1, "shading", "More would hide a faint finding.")
     shading_knots: PositiveInt = choice(6, "shading knots along a side")
     noise: NonNegativeFloat = choice(0.1, "noise", "More would hide a small finding.")
+    quantitative_noise: NonNegativeFloat = choice(0.025, "noise on CT, PET and maps", "Nothing else varies them.")
     erase_tiles: PositiveInt = choice(8, "tiles along a side, for erasing")
     max_erased: Share = choice(0.0, "largest share of tiles erased", "A tile may hold the whole finding.")
     slice_share: float = choice(1.0, "share of the slices in a batch", "Every slice or frame is needed.", gt=0, le=1)
@@ -73,10 +74,11 @@ class PatchAugmentation(Section):
     shading: NonNegativeFloat = choice(0.02, "shading", "More would pass for a faint lesion.")
     shading_knots: PositiveInt = choice(6, "shading knots along a side")
     noise: NonNegativeFloat = choice(0.05, "noise")
-    ct_strength: Share = choice(0.25, "relative strength on CT", "Hounsfield units mean the same on every scanner.")
+    quantitative_noise: NonNegativeFloat = choice(0.0125, "noise on CT, PET and maps", "Nothing else varies them.")
 
     def unused(self) -> Collection[str]:
-        return () if self.intensity else ("log_gain", "log_gamma", "shading", "shading_knots", "noise", "ct_strength")
+        varied = "log_gain", "log_gamma", "shading", "shading_knots", "noise", "quantitative_noise"
+        return () if self.intensity else varied
 
     def with_margin(self, side: int) -> int:
         return 2 * round(side * self.margin / 2)

@@ -129,6 +129,9 @@ def load_pretrained(network: nn.Module, weights: Weights, colours: Tensor | None
         if given is not None and given.ndim == own.ndim > 3 and given.shape[1] == 3 != own.shape[1]:
             spread = _evenly(own.shape[1]) if colours is None else colours
             given = torch.einsum("oc...,ci->oi...", given.float(), spread)
+        if given is not None and given.ndim == own.ndim > 3 and own.shape[1] % given.shape[1] == 0:
+            views = own.shape[1] // given.shape[1]  # The network may read several views of each scan.
+            given = torch.cat([given / views] * views, dim=1)
         if given is None or given.shape != own.shape:
             raise InputError(
                 f"the weights do not fit this network: they have no '{name}' of shape {tuple(own.shape)}. Pretrained"

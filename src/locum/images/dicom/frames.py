@@ -12,13 +12,14 @@ from pydicom import Dataset
 from pydicom.uid import UID
 
 from locum.errors import InputError
+from locum.images.dicom.suv import suv_factor
 from locum.images.limits import require_plausible
 
 HEADER_CACHE_SIZE = 20_000  # Many table rows may select their series from the same folder.
 SIEMENS_B_VALUE = 0x0019100C
 SERIES_TAGS = (
-    *("PatientID", "PatientAge", "PatientBirthDate", "PatientSex", "BodyPartExamined", "Modality"),
-    *("StudyInstanceUID", "StudyDate", "StudyDescription"),
+    *("PatientID", "PatientAge", "PatientBirthDate", "PatientSex", "BodyPartExamined", "Modality", "Units"),
+    *("StudyInstanceUID", "StudyDate", "StudyDescription", "FrameOfReferenceUID"),
     *("SeriesInstanceUID", "SeriesNumber", "SeriesDescription", "ProtocolName"),
 )
 
@@ -35,6 +36,7 @@ class Frame:
     thickness: float | None
     slope: float
     intercept: float
+    suv_factor: float | None
     image_type: tuple[str, ...]
     echo: int | None
     echo_time: float | None
@@ -105,6 +107,7 @@ def _parse_frames(file: Path, header: Dataset, count: int) -> Iterator[Frame]:
             thickness=tag.number("SliceThickness", "PixelMeasuresSequence"),
             slope=tag.number("RescaleSlope", "PixelValueTransformationSequence") or 1.0,
             intercept=tag.number("RescaleIntercept", "PixelValueTransformationSequence") or 0.0,
+            suv_factor=suv_factor(header) if tags["Units"] else None,
             image_type=tuple(
                 np.atleast_1d(tag("FrameType", "MRImageFrameTypeSequence") or tag("ImageType") or []).tolist()
             ),

@@ -51,11 +51,14 @@ class SearchRegion(Section):
 
     tissue_level: float = choice(-1.4, "level above which a voxel is tissue", "Air is at −2, and tissue at 0.")
     body_gap: Share = choice(0.05, "widest gap closed in the body, as a share of the side", "Bone can be dark.")
-    body_rim: float = choice(0.14, "rim left out, as a share of the body's depth", "Fat mimics lesions.", ge=0, lt=1)
+    rim: Literal["if skin", "always"] = choice("if skin", "rim left out", "A skull-stripped brain is searched whole.")
+    skin_contrast: PositiveFloat = choice(0.5, "contrast of a layer of skin or skull", "It is a quarter of the signal.")
+    body_rim: float = choice(0.14, "its width, as a share of the body's depth", "Fat mimics lesions.", ge=0, lt=1)
     min_shown: Share = choice(0.2, "share of a slice's tissue that each scan must show", "Less means a blank slice.")
     max_unseen: Share = choice(0.1, "share of the region that may go unsearched without a warning")
     margin: NonNegativeInt = choice(6, "pixels kept around the region", "The generator needs context at the edge.")
     scaling: Literal["median", "zscore"] = choice("median", "scaling", "A lesion hardly moves it.", paper="zscore")
+    centres_quantitative: bool = choice(False, "CT, PET and maps scaled too", "That would hide a widespread change.")
     darkest_tissue: PositiveFloat = choice(0.25, "lowest median, relative to the scan's", "A darker one is noise.")
 
     def unused(self) -> Collection[str]:

@@ -74,6 +74,8 @@ def read_data(settings: AnomalySettings, teacher: None, problems: Problems, prog
     notes = fingerprint.notes()
     if not has_lesions:
         notes.append("No mask shows a lesion, so thresholds come from false positives on healthy scans alone.")
+    if all(each.labels for each in measured.values()):
+        notes.append("No healthy case was tested. How often one gets a finding is unknown.")
     if not mask and has_spare_masks:
         notes.append("The column 'mask' was not used. If it holds lesion masks, give --mask mask.")
     return AnomalyData(

@@ -104,11 +104,11 @@ def train_spec(context: StageContext, plan: AnomalyPlan, seed: int, *, adversari
     generator, side, middle = context.network, plan.training.patch_side, plan.network.context
     parts = validation_split(context.cases[HEALTHY], context.cache, plan.training.validation_share, seed)
     training, validation = (HealthyPatchSampler(cases, context.cache, plan) for cases in parts)
-    is_ct = [each.normalisation == "ct" for each in plan.preprocessing.channels[1:]]
+    keeps_scale = [each.keeps_scale for each in plan.preprocessing.channels[1:]]
 
     def augment(drawn: Batch) -> Batch:
         scans, region = random_patch_affine(drawn["scans"], drawn["region"], (side, side), plan.augmentation, 0)
-        sources = random_patch_intensity(scans[:, 1:], plan.augmentation, is_ct)
+        sources = random_patch_intensity(scans[:, 1:], plan.augmentation, keeps_scale)
         return {"sources": sources, "target": scans[:, 0, middle], "region": region[:, 0]}
 
     def validation_error(device: torch.device) -> float:

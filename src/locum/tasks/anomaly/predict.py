@@ -134,6 +134,12 @@ class AnomalyPredictor(Predictor):
         if case.native_lesions.any() and marked_healthy(row, config.healthy):
             raise InputError(f"{row.place(reference_column)}: {CONTRADICTION}")
         healthy = uncertainty = np.zeros(case.grid.shape, np.float32)
+        if (
+            not config.network
+            and config.preprocessing.channels[0].keeps_scale
+            and not config.region.centres_quantitative
+        ):
+            healthy = healthy + np.median(case.scans[0][case.region])
         if config.network:
             healthy, uncertainty = synthesise(networks, case.scans[1:], config.network, config.synthesis)
         score = score_map(case.scans[0] - healthy, uncertainty, case.region, config.postprocessing)

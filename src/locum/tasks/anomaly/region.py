@@ -1,5 +1,6 @@
 """Finds the region that is searched for lesions, and crops and scales a case to it, in training and prediction."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from locum.images.masks import drawn_slices
 from locum.images.scan import Scan
 from locum.preprocessing.loading import Columns, LoadedCase, load_as_planned
 from locum.preprocessing.normalisation import AIR
-from locum.preprocessing.plan import FixedSpacing, Preprocessing
+from locum.preprocessing.plan import FixedSpacing, Input, Preprocessing
 from locum.preprocessing.resampling import Grid, preprocess
 from locum.tasks.anomaly.config import SearchRegion
 
@@ -54,8 +55,7 @@ def load_cropped(row: Row, scans: Preprocessing, plan: SearchRegion, roi: str | 
         raise InputError(f"{row.place()}: {what} outside one of its scans. Check that they are all this case's.")
 
     [box] = ndimage.find_objects(ndimage.maximum_filter(region, 2 * plan.margin + 1, axes=(1, 2)).view(np.uint8))
-    is_ct = [each.normalisation == "ct" for each in scans.channels]
-    scaled = [_scaled(each[box], region[box], plan, is_ct=ct) for each, ct in zip(channels, is_ct, strict=True)]
+    scaled = [_scaled(each[box], region[box], plan, own) for each, own in zip(channels, scans.channels, strict=True)]
     lesions = _mask_on(case.mask, native) if case.mask else np.zeros(native.shape, bool)
     assert isinstance(scans.grid, FixedSpacing)
     return CroppedCase(
@@ -71,13 +71,30 @@ def load_cropped(row: Row, scans: Preprocessing, plan: SearchRegion, roi: str | 
 
 
 def inner_body(channels: np.ndarray, plan: SearchRegion) -> np.ndarray:
-    """Give the mask of the body without its rim, found slice by slice in sequences × slices × rows × columns."""
+    """Give the mask of the body without any skin, found slice by slice in sequences × slices × rows × columns."""
     tissue = (channels > plan.tissue_level).any(axis=0)
     gap = 2 * round(plan.body_gap * max(tissue.shape[1:]) / 2) + 1
     padded = np.pad(tissue, ((0, 0), (gap, gap), (gap, gap)))
     closed = ndimage.minimum_filter(ndimage.maximum_filter(padded, gap, axes=(1, 2)), gap, axes=(1, 2))
     depth = np.stack([ndimage.distance_transform_edt(ndimage.binary_fill_holes(each)) for each in closed])
-    return depth[:, gap:-gap, gap:-gap] > plan.body_rim * depth.max()
+    depth = depth[:, gap:-gap, gap:-gap]
+    has_rim = plan.rim == "always" or any(has_skin(channel, depth, plan) for channel in channels)
+    return depth > has_rim * plan.body_rim * depth.max()
+
+
+def has_skin(scan: np.ndarray, depth: np.ndarray, plan: SearchRegion) -> bool:
+    """Say whether the body ends in a bright layer of skin or fat, from the mean value at each depth in pixels.
+
+    A stripped brain may end in bright fluid too. So if the background was masked, a dark skull must lie under it.
+    """
+    layers = np.ceil(depth).astype(int)
+    means = np.bincount(layers.ravel(), scan.ravel())[1:] / np.bincount(layers.ravel())[1:].clip(1)
+    if len(outer := means[: math.ceil(2 * plan.body_rim * len(means)) + 1]) < 2:
+        return False
+    drop = np.maximum.accumulate(outer) - outer
+    rise = means[: max(len(means) * 2 // 3, len(outer))][drop.argmax() :].max() - outer[drop.argmax()]
+    is_masked = (layers > 0).all() or np.mean(scan[layers == 0] == scan.min()) > 0.95
+    return bool(drop.max() > plan.skin_contrast and (not is_masked or rise > plan.skin_contrast / 2))
 
 
 def blank_slices(channels: np.ndarray, plan: SearchRegion) -> np.ndarray:
@@ -86,12 +103,14 @@ def blank_slices(channels: np.ndarray, plan: SearchRegion) -> np.ndarray:
     return shown.min(axis=0) < plan.min_shown * shown.max(axis=0)
 
 
-def _scaled(scan: np.ndarray, region: np.ndarray, plan: SearchRegion, *, is_ct: bool) -> np.ndarray:
+def _scaled(scan: np.ndarray, region: np.ndarray, plan: SearchRegion, scale: Input) -> np.ndarray:
     """Bring the region's usual tissue to 0. The paper's z-score also blanks everything outside the region."""
     values = scan[region]
+    if scale.keeps_scale and not plan.centres_quantitative:
+        return scan
     if plan.scaling == "zscore":
         return (scan - values.mean()) / max(values.std(), 1e-3) * region
-    if is_ct:
+    if scale.keeps_scale:
         return scan - np.median(values)
     return (scan - AIR) / max(1 - np.median(values) / AIR, plan.darkest_tissue) + AIR
 

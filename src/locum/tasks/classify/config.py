@@ -44,6 +44,8 @@ class ClassifySettings(EncoderSettings, TeacherSettings):
     centre: str | None = option(None, "COLUMN|X,Y,Z", "The box's centre in RAS mm, if not the scan's.", "Preprocessing")
     size: Size = option(None, "SLICES,ROWS,COLUMNS", "The grid that scans are resampled to.", "Preprocessing")
     clahe: bool | None = option(None, "", "Equalise the contrast of volumes with 3D CLAHE.", "Preprocessing")
+    # Every pydantic model already has an attribute `register`.
+    register_scans: bool = option(False, "", "Register each case's volumes rigidly.", "Preprocessing", alias="register")
     teacher_roi: str | None = option(None, "COLUMN", "Masks of the teacher's region to crop to.", "Preprocessing")
     teacher_box: Box = option(None, "MM[,MM,MM]", "The box in mm that the teacher crops to.", "Preprocessing")
     teacher_centre: str | None = option(None, "COLUMN|X,Y,Z", "The centre of the teacher's box.", "Preprocessing")

@@ -109,13 +109,14 @@ def supervised_loss(network: nn.Module, batch: Batch, done: float) -> Tensor:
     return cross_entropy(network(batch["scans"]), batch["labels"]).mean()
 
 
-def augment(batch: Batch, plan: ScanAugmentation, is_volume: bool, *, keeps_all: bool = False) -> Batch:
+def augment(batch: Batch, plan: ScanAugmentation, inputs: Preprocessing, *, keeps_all: bool = False) -> Batch:
     """Augment a batch's scans. With `keeps_all`, no slice is dropped and no tile is erased."""
-    scans = batch["scans"]
+    scans, is_volume = batch["scans"], inputs.kind == "volume"
     if plan.enabled:
         if plan.slice_share < 1 and not keeps_all:
             scans = random_slices(scans, math.ceil(plan.slice_share * scans.shape[2]))
-        scans = random_intensity(random_affine(scans, plan), plan, per_slice=is_volume)
+        keeps_scale = [each.keeps_scale for each in inputs.channels]
+        scans = random_intensity(random_affine(scans, plan), plan, keeps_scale, per_slice=is_volume)
         scans = scans if keeps_all else random_erase(scans, plan, per_slice=is_volume)
     return {**batch, "scans": scans.float()}
 
@@ -139,15 +140,14 @@ def pretraining_spec(
         return {"scans": np.stack(crops), "visible": shuffled[:, int(masking.share * patches) :]}
 
     optimizer = OptimizerSpec(autoencoder, lambda network, batch, done: network(**batch)[0], context.schedule)
-    is_volume = preprocessing.kind == "volume"
-    augmented = partial(augment, plan=how, is_volume=is_volume, keeps_all=True)
+    augmented = partial(augment, plan=how, inputs=preprocessing, keeps_all=True)
     return TrainSpec(draw, augmented, [optimizer], context.network)
 
 
 def classifier_spec(
     context: StageContext,
     how: ScanAugmentation,
-    is_volume: bool,
+    inputs: Preprocessing,
     loss: DistillationLoss | None = None,
     soft_targets: SoftTargets | None = None,
     unlabelled: Sequence[Case] = (),
@@ -176,7 +176,7 @@ def classifier_spec(
         return batch
 
     optimizer = OptimizerSpec(classifier, loss or supervised_loss, context.schedule)
-    return TrainSpec(draw, partial(augment, plan=how, is_volume=is_volume), [optimizer], classifier)
+    return TrainSpec(draw, partial(augment, plan=how, inputs=inputs), [optimizer], classifier)
 
 
 def teacher_outputs(teacher: nn.Module, cases: Sequence[Case], cache: Cache, on_features: bool) -> list[np.ndarray]:
@@ -247,7 +247,7 @@ def experiment(settings: ClassifySettings, data: ClassifyData, plan: ClassifyPla
         label=settings.label, preprocessing=plan.preprocessing, network=plan.network, **shared, **crop
     )
     network = initialiser(partial(build_classifier, student), plan.network.weights, "--weights")
-    train = partial(classifier_spec, how=plan.augmentation, is_volume=plan.preprocessing.kind == "volume")
+    train = partial(classifier_spec, how=plan.augmentation, inputs=plan.preprocessing)
 
     def stage(name: str, label: str, schedule: str, start: Stage | None, methods: str = "") -> Stage:
         name, label = (f"{start.name}+{name}", f"{start.label}, then {label}") if start else (name, label)
@@ -359,7 +359,7 @@ def _teacher(
     assert plan.teacher_augmentation
     config = config.replace(preprocessing=plan.teacher_preprocessing, network=plan.teacher_network)
     network = initialiser(partial(build_classifier, config), config.network.weights, "--teacher-weights")
-    spec = partial(classifier_spec, how=plan.teacher_augmentation, is_volume=config.preprocessing.kind == "volume")
+    spec = partial(classifier_spec, how=plan.teacher_augmentation, inputs=config.preprocessing)
     text = f"The teacher read {quoted_list(settings.teacher_inputs)}, and was trained anew in each fold."
     return config, Stage("teacher", "teacher", "teacher", (TEACHER,), plan.schedules["teacher"], network, spec, text)
 

@@ -70,7 +70,8 @@ class ClassifyPredictor(Predictor):
         entropy = float(entr(probabilities).sum() / np.log(len(probabilities)))
         cells: Json = dict(zip(self.writes, [config.classes[predicted], *probabilities.tolist(), entropy], strict=True))
         if "saliency" in extras and stem:
-            lead = without_surround(inference.scans[inference.lead_column], config.preprocessing.sector)
+            sector = config.preprocessing.sector_of(inference.lead_column)
+            lead = without_surround(inference.scans[inference.lead_column], sector)
             cells["saliency"] = write_saliency(stem, self._saliency(inference), inference.grid.affine, lead)
         return cells
 

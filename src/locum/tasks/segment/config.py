@@ -40,6 +40,7 @@ class SegmentSettings(EncoderSettings, TeacherSettings):
     keep_masks: float = option(
         1.0, "SHARE", "Train with the masks of only this share of patients, and test on all.", "Data", gt=0, le=1
     )
+    always_present: bool = option(False, "", "Every scan has a lesion, so keep even a faint finding.", "Data")
 
     teacher_inputs: Names = option([], "COLUMNS", "All the scans that the teacher reads.", "Teacher")
     unlabelled: Path | None = option(None, "TABLE", "More cases for the teacher to label.", "Teacher")
@@ -123,8 +124,11 @@ class Sampling(Section):
 
 
 class Augmentation(PatchAugmentation):
-    fade_probability: Share = choice(0.5, "share of lesions faded", "A small cohort has few faint lesions.")
+    fade_probability: Share = choice(0.5, "share of lesions faded", "A small cohort has few faint ones.", paper=0.0)
     max_fading: Share = choice(0.7, "most of a lesion's contrast removed")
+
+    def unused(self) -> Collection[str]:
+        return [*super().unused(), *([] if self.fade_probability else ["max_fading"])]
 
 
 class Distillation(Section):

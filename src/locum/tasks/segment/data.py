@@ -70,6 +70,8 @@ def read_data(
         labels = label_values(mask.centroids for mask in fingerprint.masks)
 
     notes, optional_cohorts, optional = fingerprint.notes(), {}, settings.optional_inputs
+    if all(case.stratum == WITH_LESION for case in cohorts[SCORED]):
+        notes.append("No healthy case, with an empty mask, was tested. How often one gets a finding is unknown.")
     if settings.keep_masks < 1:
         notes.append(f"Training used the masks of only {settings.keep_masks:.0%} of the patients. All were tested on.")
     for extras in (each for count in range(len(optional)) for each in combinations(optional, count + 1)):

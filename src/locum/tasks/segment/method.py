@@ -192,9 +192,9 @@ def train_spec(
         for part in (
             part for part in (slice(len(student_channels)), slice(len(student_channels), None)) if channels[part]
         ):
-            is_ct = [cached.channels[channel].normalisation == "ct" for channel in channels[part]]
-            faded = fade_lesions(scans[:, part], labels, how, is_ct, how.fade_probability, how.max_fading)
-            varied.append(random_patch_intensity(faded, how, is_ct))
+            kept = [cached.channels[channel].keeps_scale for channel in channels[part]]
+            faded = fade_lesions(scans[:, part], labels, len(config.labels), kept, how.fade_probability, how.max_fading)
+            varied.append(random_patch_intensity(faded, how, kept))
         scans = torch.cat(varied, dim=1)
         return {
             "scans": scans[torch.arange(len(scans))[:, None], drawn["shown"]] * drawn["kept"][:, :, None, None, None],
@@ -275,7 +275,7 @@ def experiment(settings: SegmentSettings, data: SegmentData, plan: SegmentPlan) 
         f" spacing and normalised. A U-Net that read {quoted_list(student.preprocessing.columns)} was trained on"
         f" augmented patches with Dice plus cross-entropy{'' if data.drawn_plane is None else ' on the drawn slices'},"
         " and its last weights were kept."
-    ) + " Each fold's threshold and rule for components came from the other folds' predictions." * (settings.folds > 1)
+    ) + " Each fold's thresholds and rule for components came from the other folds' predictions." * (settings.folds > 1)
     infer = partial(_infer_without, student.optional)
     baseline = Arm("baseline", "Trained on reference masks alone.", supervised, SCORED, student, infer=infer)
     if not plan.distillation:

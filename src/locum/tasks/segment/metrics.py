@@ -16,8 +16,15 @@ from locum.evidence.estimates import Results
 from locum.evidence.segmentation import compare_regions
 from locum.images.scan import Scan
 from locum.inference.config import OperatingPoint
-from locum.inference.postprocessing import ProbabilityMap, best_operating_point, default_operating_point
+from locum.inference.postprocessing import (
+    ProbabilityMap,
+    Strength,
+    best_operating_point,
+    default_operating_point,
+    with_detection,
+)
 from locum.preprocessing.labels import IGNORE
+from locum.preprocessing.plan import FixedSpacing
 from locum.preprocessing.resampling import Grid
 from locum.tasks.contract import Chart, Scorer
 from locum.tasks.segment.config import SegmentConfig
@@ -41,11 +48,20 @@ class Output:
     grid: Grid
     in_mm: bool
     threshold_sweep: np.ndarray
+    voxel_size: float
+    healthy: Strength | None  # Of what was found in a healthy scan, or in the slabs of it that are far from any lesion.
 
     @classmethod
-    def of(cls, found: ProbabilityMap, reference: np.ndarray, scan: Scan, classes: int) -> "Output":
+    def of(cls, found: ProbabilityMap, reference: np.ndarray, scan: Scan, config: SegmentConfig) -> "Output":
         packed = zlib.compress(np.stack([found.probability, found.classes, found.relative, reference]).tobytes(), 1)
-        return cls(packed, Grid.of(scan), scan.in_mm, found.threshold_sweep(reference, classes))
+        # Without whole healthy slices, as in a picture or a mask of a few slices, a band of rows serves.
+        assert isinstance(config.preprocessing.grid, FixedSpacing)
+        is_slices = io_orientation(scan.affine)[:, 0] == config.preprocessing.grid.plane
+        in_plane = ~is_slices * np.array(scan.shape)
+        axis = (is_slices if is_slices.any() and config.drawn_plane is None else in_plane).argmax()
+        healthy = found.healthy_strength(reference, int(axis))
+        sweep = found.threshold_sweep(reference, len(config.labels))
+        return cls(packed, Grid.of(scan), scan.in_mm, sweep, found.voxel_size, healthy)
 
 
 class SegmentScorer(Scorer):
@@ -62,19 +78,24 @@ class SegmentScorer(Scorer):
             "hd95": f"HD95 ({unit})",
             "surface_dice": "Surface Dice",
             "false_positive_lesions": "False-positive lesions",
+            "false_alarms": "Healthy slabs with a finding",
             "uncertainty_correlation": "Uncertainty against Dice",
         } | {name: f"Dice of label {name.removeprefix('dice_')}" for name in self._by_class}
         where = "whole scans" if config.drawn_plane is None else "the drawn slices only, which hides errors elsewhere"
         self.metric_notes = (
             f"Figures are means over patients, on {where}. An empty mask has a Dice of 1 if nothing is found and 0"
             f" otherwise, and a miss or a false alarm has the scan's diagonal as its HD95. Surface Dice allows"
-            f" {TOLERANCE} {unit}. A false-positive lesion is a component that touches no true one. Uncertainty against"
+            f" {TOLERANCE} {unit}. A false-positive lesion is a component that touches no true one. A healthy slab is a"
+            " scan with an empty mask, or the part of a scan that is far from any lesion. Uncertainty against"
             " Dice is a rank correlation: the nearer −1, the better."
         ) + (" Each case's figure is the mean over the labels that are in it, or were found." if self._by_class else "")
 
     def fit(self, cases: Sequence[Case], outputs: Sequence[Output] | None) -> OperatingPoint:
         sweeps, plan = [output.threshold_sweep for output in outputs or []], self._config.postprocessing
-        return best_operating_point(sweeps, plan) if sweeps else default_operating_point(plan, len(self._config.labels))
+        if not outputs:
+            return default_operating_point(plan, len(self._config.labels))
+        healthy = [output.healthy for output in outputs if output.healthy]
+        return with_detection(best_operating_point(sweeps, plan), healthy, plan)
 
     def results(self, cases: Sequence[Case], outputs: Sequence[Output], operating_point: OperatingPoint) -> Results:
         rows = [self._measure(output, operating_point) for output in outputs]
@@ -85,8 +106,8 @@ class SegmentScorer(Scorer):
         probability, classes, relative, reference = np.frombuffer(zlib.decompress(output.packed), np.uint8).reshape(
             4, *output.grid.shape
         )
-        found = ProbabilityMap(probability, classes, relative, self._config.postprocessing)
-        predicted = found.mask(point) * (reference != IGNORE)
+        found = ProbabilityMap(probability, classes, relative, self._config.postprocessing, output.voxel_size)
+        predicted = (mask := found.mask(point)) * (reference != IGNORE)
         spacing = voxel_sizes(output.grid.affine).tolist() if self._in_mm else [1.0] * 3
         nearest = io_orientation(output.grid.affine)[:, 0]
         flat = [axis for axis in range(3) if reference.shape[axis] == 1 or nearest[axis] == self._config.drawn_plane]
@@ -102,13 +123,15 @@ class SegmentScorer(Scorer):
         if self._in_mm and not output.in_mm:
             row |= {"hd95": np.nan, "surface_dice": np.nan}
         row |= {name: by_class[at]["dice"] if at in by_class else np.nan for at, name in enumerate(self._by_class, 1)}
-        return row | {"uncertainty": found.uncertainty()}
+        least = point.threshold * (self._config.postprocessing.min_peak if point.relative else 1)
+        alarm = float(point.detects(*output.healthy) and output.healthy[0] >= least) if output.healthy else np.nan
+        return row | {"false_alarms": alarm, "uncertainty": found.uncertainty(mask)}
 
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
         weights = weights * results["weight"]
         means = {
             name: weighted_mean(np.nan_to_num(results[name]), weights * np.isfinite(results[name]))
-            for name in (*MEANS, *self._by_class)
+            for name in (*MEANS, "false_alarms", *self._by_class)
         }
         uncertainty, dice = (scipy.stats.rankdata(results[name]) for name in ("uncertainty", "dice"))
 

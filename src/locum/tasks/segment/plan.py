@@ -1,12 +1,14 @@
 """Derives a segmentation study's plan from its fingerprint."""
 
 from collections import defaultdict
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from locum.errors import InputError, error_location
 from locum.images.patches import SIDE_MULTIPLE, round_up_side
-from locum.inference.config import SlidingWindow
+from locum.inference.config import Postprocessing, SlidingWindow
 from locum.preprocessing.labels import BINARY
 from locum.preprocessing.plan import FixedSpacing, Preprocessing, Registration
 from locum.preprocessing.planner import Choice, Planner, because
@@ -21,13 +23,15 @@ PATCH_SHARE = {"cpu": 0.5, "gpu": 0.75}  # Of a slice's side. Small patches lear
 MAX_PATCH = {"cpu": (1, 160), "gpu": (1, 320)}  # The slices, and the side.
 MAX_3D_PATCH = {"cpu": (16, 64), "gpu": (64, 160)}
 SMALL_SIDE = 160
-OFF_CENTRE, ONE_SIDED = 0.05, 0.9  # Of half the scan's width, and of the masks.
+ALWAYS_PRESENT = {"relative_thresholds": (55, 40, 25, 15), "max_false_alarms": None}
+OFF_CENTRE, ONE_SIDED = 0.03, 0.8  # Of half the scan's width, and of the masks.
 
 
 def make_plan(settings: SegmentSettings, data: SegmentData, planner: Planner) -> SegmentPlan:
     """Plan the grid, then the patch, and then the networks and their training."""
     own, fingerprint, device = planner["preprocessing"], data.fingerprint, settings.plan_for or "cpu"
-    inputs = plan_inputs(own, fingerprint, data.columns, "median_tissue")
+    teachers = data.saved_teacher.config.preprocessing.inputs if data.saved_teacher else None
+    inputs = plan_inputs(own, fingerprint, data.columns, "median_tissue", teachers)
     given = {"spacing": own.option("spacing")}
     if data.drawn_plane is not None:
         given["plane"] = Choice(data.drawn_plane, "The masks were drawn in this plane.")
@@ -59,7 +63,10 @@ def make_plan(settings: SegmentSettings, data: SegmentData, planner: Planner) ->
     networks = {"network": _network(planner["network"], is_small, None)}
     if settings.teacher_inputs and not data.saved_teacher:
         networks["teacher_network"] = _network(planner["teacher_network"], is_small, networks["network"])
-    augmentation = planner["augmentation"].build(Augmentation, flip=_flip(data, grid))
+    fading = _fading(data, preprocessing)
+    augmentation = planner["augmentation"].build(Augmentation, flip=_flip(data, grid), fade_probability=fading)
+    present = planner.option("always_present")
+    faint = {name: replace(present, value=value) for name, value in ALWAYS_PRESENT.items() if present and present.value}
     flip_tta = Choice(augmentation.flip, "A scan is flipped only if training did so.", is_fixed=not augmentation.flip)
     voxels = np.prod(shape if grid.plane is not None and data.drawn_plane is None else shape[1:])
     return planner.build(
@@ -71,6 +78,7 @@ def make_plan(settings: SegmentSettings, data: SegmentData, planner: Planner) ->
         distillation=planner["distillation"].build(Distillation) if settings.teacher_inputs else None,
         **plan_schedules(planner, data, patch, float(voxels), device, trains_teacher="teacher_network" in networks),
         sliding_window=planner["sliding_window"].build(SlidingWindow, flip_tta=flip_tta),
+        postprocessing=planner["postprocessing"].build(Postprocessing, **faint),
     )
 
 
@@ -130,18 +138,29 @@ def _network(planner: Planner, is_small: bool, student: SegmentNetwork | None) -
 
 
 def _flip(data: SegmentData, grid: FixedSpacing) -> Choice:
-    """Allow flipping unless a label keeps to one side, as the left kidney does: flipped, it would be another organ."""
+    """Allow flipping unless a label keeps to one side, as the left kidney does: flipped, it would be another organ.
+
+    Patients do not lie in the middle, so a side is also judged from the body, and from each other label.
+    """
     offsets = defaultdict(list)
     for row in dict.fromkeys(case.row for name in (LABELLED, TEACHER) for case in data.cohorts.get(name, [])):
         case = data.fingerprint.cases[row]
-        region = case.regions[grid.plane]
-        for label, centroid in case.mask.centroids.items() if case.mask else ():
-            offset = 2 * (centroid - region.centre) @ region.directions[:, 2] / region.extent[2]
-            offsets[label if len(data.labels) > 1 else data.labels[0]].append(offset)
-    for label, own in sorted(offsets.items()):
+        assert case.mask
+        region, is_one = case.regions[grid.plane], len(data.labels) == 1
+        labels = {f"label {data.labels[0] if is_one else value}": at for value, at in case.mask.centroids.items()}
+        origins = {"the body": case.mask.body_centre, "the scan": region.centre} | labels
+        for (label, centroid), (other, origin) in product(labels.items(), origins.items()):
+            offsets[label, other].append(2 * (centroid - origin) @ region.directions[:, 2] / region.extent[2])
+    for (label, other), own in offsets.items():
         if max(np.mean(np.array(own) > OFF_CENTRE), np.mean(np.array(own) < -OFF_CENTRE)) >= ONE_SIDED:
-            return Choice(False, f"Label {label} keeps to one side.")
+            return Choice(False, f"{label.capitalize()} keeps to one side of {other}.")
     return Choice(True, "No label keeps to one side.")
+
+
+def _fading(data: SegmentData, preprocessing: Preprocessing) -> Choice | None:
+    if all(each.keeps_scale for each in preprocessing.inputs.values()):
+        return Choice(0.0, "The values are measurements, and must keep their scale.")
+    return Choice(0.0, "Several labels may be told apart by their contrast.") if len(data.labels) > 1 else None
 
 
 def _require_fitting_teacher(ours: Preprocessing, patch: Patch, data: SegmentData) -> None:

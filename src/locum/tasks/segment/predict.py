@@ -74,12 +74,12 @@ class SegmentPredictor(Predictor):
         return {
             "mask": map_cell(to_values(classes, labels), lead, stem),
             "volume_ml": volume_ml(int(np.count_nonzero(classes)), lead),
-            "uncertainty": inference.probabilities.uncertainty(),
+            "uncertainty": inference.probabilities.uncertainty(classes),
         } | dicom_cells(classes, [f"Label {value}" for value in labels], lead, stem)
 
     def assess(self, inference: Segmentation) -> Output:
         assert inference.reference is not None
-        return Output.of(inference.probabilities, inference.reference, inference.lead, len(self._config.labels))
+        return Output.of(inference.probabilities, inference.reference, inference.lead, self._config)
 
     def to_case(self, inference: Segmentation, case: Case) -> Case:
         return replace(case, stratum=WITH_LESION if np.any(inference.reference) else EMPTY)

@@ -90,7 +90,9 @@ def find_modality_swaps(
                 found.append(np.corrcoef(values)[0, 1])
         return float(np.median(found)) if found else 0.0
 
-    grey, swaps = {column: each.normalisation for column, each in cached.inputs.items() if each.channels == 1}, {}
+    # Another scan in the place of a CT or a PET would teach the student wrong values.
+    grey = {column: each.normalisation for column, each in cached.inputs.items() if each.channels == 1}
+    grey, swaps = {column: each for column, each in grey.items() if not cached.inputs[column].keeps_scale}, {}
     for column in (column for column in grey if column in own):
         others = [other for other in grey if other in theirs and other not in own and grey[other] == grey[column]]
         scores = {other: correlation((column, other)) for other in others}
