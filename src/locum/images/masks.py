@@ -1,7 +1,6 @@
 """Reading of masks as integer label maps."""
 
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from locum.errors import InputError
 from locum.images.geometry import contains, overlap
 from locum.images.reading import read_scan
 from locum.images.scan import Scan
+from locum.images.structures import Mask
 
 MAX_LABELS = 254
 MAX_UNCHECKED_LABELS = 3  # An image with so few values is a mask, however scattered they are.
@@ -20,13 +20,13 @@ MIN_INTERIOR_FRACTION = 0.25  # The fraction of a label that is not its edge. Sh
 TOLERANCE = 1e-3
 
 
-def read_mask(path: Path, scan: Scan | None = None) -> Scan:
+def read_mask(path: Path, scan: Scan | None = None) -> Mask:
     """Read a mask, and check that it fits `scan` if given. Labels are palette indices, or 0xRRGGBB for colours."""
     mask = read_scan(path)
     array = _picture_labels(path, mask.array) if mask.kind == "photograph" else mask.array
     _require_labels(path, array)
     labels = array if array.dtype.kind in "iu" else np.rint(array)
-    mask = replace(mask, array=labels.astype(np.uint8 if labels.max() < 256 else np.int64))
+    mask = Mask(**vars(mask) | {"array": labels.astype(np.uint8 if labels.max() < 256 else np.int64)})
     if scan:
         _require_overlap(mask, scan)
     return mask

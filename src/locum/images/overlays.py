@@ -1,11 +1,22 @@
 """Drawing of slices with mask overlays."""
 
+from colorsys import hsv_to_rgb
+
 import numpy as np
 from scipy import ndimage
 
 REFERENCE_COLOUR, PREDICTED_COLOUR = (0.0, 0.55, 1.0), (0.9, 0.62, 0.0)
 FILL_OPACITY = 0.25
+# Okabe and Ito's colours, which stay apart under colour blindness.
+COLOURS = ((230, 159, 0), (0, 158, 115), (204, 121, 167), (86, 180, 233), (240, 228, 66), (213, 94, 0), (0, 114, 178))
 OUTLINE_WIDTH = 2  # Pixels.
+
+
+def structure_colour(index: int) -> tuple[int, ...]:
+    """Give the 8-bit RGB colour of a model's structure, from 0. It is the same in every picture and file."""
+    if index < len(COLOURS):
+        return COLOURS[index]
+    return tuple(round(255 * each) for each in hsv_to_rgb(0.618034 * index % 1, 0.5 + 0.25 * (index % 3), 0.95))
 
 
 def upscale(plane: np.ndarray, zoom: int) -> np.ndarray:

@@ -1,11 +1,11 @@
 """The cells of predictions.csv that every task with a mask has."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from locum.images.scan import Scan
+from locum.images.structures import Mask
 from locum.images.writing import write_map
 from locum.tasks.contract import Json
 
@@ -22,7 +22,7 @@ def volume_ml(voxels: int, like: Scan) -> float | None:
     return voxels * abs(float(np.linalg.det(like.affine))) / 1000 if like.in_mm else None
 
 
-def dicom_cells(classes: np.ndarray, names: Sequence[str], like: Scan, stem: Path | None) -> Json:
+def structure_cells(mask: Mask, like: Scan, stem: Path | None) -> Json:
     """Write a DICOM segmentation if the scan was DICOM, and give its cell, or a warning on why that failed."""
     if not stem or not like.frames:
         return {}
@@ -30,7 +30,7 @@ def dicom_cells(classes: np.ndarray, names: Sequence[str], like: Scan, stem: Pat
 
     path = stem.with_name(f"{stem.name}.seg.dcm")
     try:
-        write_segmentation(path, classes, names, like)
+        write_segmentation(path, mask.channels[0], mask.names or (), like)
     except (ValueError, AttributeError, KeyError, TypeError) as error:  # highdicom raises these for a deficient header.
         return {"warning": f"No DICOM segmentation could be written: {error}."}
     return {"dicom_seg": path}

@@ -18,6 +18,7 @@ from locum.images.geometry import crop_or_pad
 from locum.images.overlays import draw_masks, to_rgb, upscale
 from locum.images.patches import SIDE_MULTIPLE, round_up_side
 from locum.images.scan import Scan
+from locum.images.structures import Mask
 from locum.inference.sliding_window import Network
 from locum.preprocessing.normalisation import with_channels
 from locum.tasks.anomaly.config import DROPOUT_CHANNELS, AnomalyConfig, GeneratorNetwork, Postprocessing, Synthesis
@@ -25,7 +26,7 @@ from locum.tasks.anomaly.data import CONTRADICTION, NO_LESION, WITH_LESION, mark
 from locum.tasks.anomaly.region import CroppedCase, load_cropped
 from locum.tasks.anomaly.threshold_sweep import ThresholdSweep
 from locum.tasks.contract import DynamicAxis, Gallery, Inference, Json, Predictor
-from locum.tasks.masks import dicom_cells, map_cell, volume_ml
+from locum.tasks.masks import map_cell, structure_cells, volume_ml
 
 SYNTHETIC = "SYNTHETIC: made by a network, not a scan of the patient"
 LESION_COLUMNS = ("lesion", "voxels", "volume_ml", "x", "y", "z", "confidence")
@@ -163,7 +164,7 @@ class AnomalyPredictor(Predictor):
             scaled, native = (np.quantile(each.astype(np.float32), np.linspace(0, 1, 101)) for each in both)
             synthetic = case.to_native(np.interp(inference.healthy, scaled, native))
             cells["synthetic"] = map_cell(synthetic, target, stem, ".synthetic", SYNTHETIC)
-        cells |= dicom_cells(mask.view(np.uint8), ["Lesion"], target, stem)
+        cells |= structure_cells(Mask.of_classes(mask.view(np.uint8), ["Lesion"], [[0]], target), target, stem)
         if case.unseen > self._config.region.max_unseen:
             unseen = f"{case.unseen:.0%} of the region was not searched, since a scan does not cover it."
             cells["warning"] = f"{cells.get('warning', '')} {unseen}".strip()

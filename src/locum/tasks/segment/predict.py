@@ -13,13 +13,14 @@ from locum.images.geometry import regrid
 from locum.images.overlays import draw_masks, to_rgb, upscale
 from locum.images.patches import SIDE_MULTIPLE
 from locum.images.scan import Scan
+from locum.images.structures import Mask
 from locum.inference.postprocessing import ProbabilityMap
 from locum.inference.sliding_window import Network, sliding_window
 from locum.preprocessing.labels import IGNORE, to_classes, to_values
 from locum.preprocessing.loading import Columns, load_as_planned
 from locum.preprocessing.resampling import Grid, preprocess
 from locum.tasks.contract import DynamicAxis, Gallery, Inference, Json, Predictor
-from locum.tasks.masks import dicom_cells, map_cell, volume_ml
+from locum.tasks.masks import map_cell, structure_cells, volume_ml
 from locum.tasks.segment.config import SegmentConfig
 from locum.tasks.segment.data import EMPTY, WITH_LESION
 from locum.tasks.segment.metrics import Output
@@ -75,7 +76,11 @@ class SegmentPredictor(Predictor):
             "mask": map_cell(to_values(classes, labels), lead, stem),
             "volume_ml": volume_ml(int(np.count_nonzero(classes)), lead),
             "uncertainty": inference.probabilities.uncertainty(classes),
-        } | dicom_cells(classes, [f"Label {value}" for value in labels], lead, stem)
+        } | structure_cells(
+            Mask.of_classes(classes, [f"Label {value}" for value in labels], [[at] for at in range(len(labels))], lead),
+            lead,
+            stem,
+        )
 
     def assess(self, inference: Segmentation) -> Output:
         assert inference.reference is not None
