@@ -6,7 +6,6 @@ import unicodedata
 
 import nibabel
 import numpy as np
-import pytest
 from helpers import QUICK, SHARED, cli, movable_rows, needs_shared_data, saved, write_rows
 
 import locum
@@ -81,10 +80,6 @@ def test_an_nnunet_folder_is_a_table(tmp_path):
     assert [row.path("t2") for row in read_table(tmp_path / "imagesTs", Problems()).rows] == [
         tmp_path / "imagesTs/c_0000.nii.gz"
     ]
-
-    (tmp_path / "dataset.json").write_text(json.dumps(described | {"labels": {"background": 0, "ignore": 1}}))
-    with pytest.raises(locum.InputError, match="'ignore' label"):
-        read_table(tmp_path, Problems())
 
 
 def test_a_decathlon_folder_is_a_table(tmp_path):

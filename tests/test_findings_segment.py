@@ -13,6 +13,7 @@ from locum.tasks.anomaly.config import SearchRegion
 from locum.tasks.anomaly.region import inner_body
 from locum.training.augmentation import fade_lesions
 
+ONE = np.array([[False], [True]])  # The classes of a single structure.
 PLAN, GRID = Postprocessing(), np.diag([2.0, 2, 5, 1])
 X, Y, Z = np.indices((64, 64, 12))
 TINY = {"inputs": "scan", "weights": "none", "width": 8, "folds": 2}
@@ -74,13 +75,13 @@ def test_each_label_fades_by_its_own_contrast():
 def test_no_rule_drops_a_confident_component(rule):
     lesions = ball(12, 12, radius=9) | ball(40, 40, radius=4) | ball(55, 10, radius=2)
     probabilities = 0.9 * lesions + 0.08 * ball(12, 12, radius=9) + 0.55 * ball(10, 55, radius=2)
-    mask = ProbabilityMap.of(quantise(probabilities[None]), PLAN).mask(OperatingPoint(threshold=50, rules=[rule]))
+    mask = ProbabilityMap.of(quantise(probabilities[None]), PLAN, ONE).mask(OperatingPoint(threshold=50, rules=[rule]))
     assert mask[lesions].all() and mask[10, 55, 6] == (rule == "all")
 
 
 def test_a_mask_from_faint_probabilities_is_uncertain():
     def uncertainty(probability, threshold):
-        found = ProbabilityMap.of(quantise(probability * ball(32, 32)[None]), PLAN)
+        found = ProbabilityMap.of(quantise(probability * ball(32, 32)[None]), PLAN, ONE)
         return found.uncertainty(found.mask(OperatingPoint(threshold=threshold, rules=["all"])))
 
     assert uncertainty(0.07, 5) == pytest.approx(1 - 2 * 0.07 / 1.07, abs=0.01)
@@ -98,7 +99,11 @@ def test_the_limit_on_false_alarms_holds_on_new_healthy_slabs():
 def test_a_small_clear_lesion_and_a_large_faint_one_are_both_detected():
     point = with_detection(OperatingPoint(threshold=20, rules=["all"]), [(85, 100)] * 10, PLAN)
     maps = (probability * ball(32, 32, radius=radius) for probability, radius in ((0.95, 2), (0.4, 9), (0.4, 2)))
-    assert [ProbabilityMap.of(quantise(each[None]), PLAN).mask(point).any() for each in maps] == [True, True, False]
+    assert [ProbabilityMap.of(quantise(each[None]), PLAN, ONE).mask(point).any() for each in maps] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_briefly_trained_model_finds_nothing_in_healthy_slabs_unless_told_to(tmp_path):

@@ -27,6 +27,7 @@ from locum.study.crossvalidation import collect, train_arms
 from locum.study.run import open_study, prepare_study
 from locum.tasks.segment.config import SegmentSettings
 from locum.tasks.segment.demo import write_cases
+from locum.tasks.segment.metrics import SegmentScorer
 
 SCANS = ("t1", "flair", "mask")
 QUICK = {"inputs": "t1", "weights": "none", "width": 4, "steps": 2, "folds": 2}
@@ -283,9 +284,9 @@ def test_no_stage_reads_a_test_patients_scan_or_a_hidden_mask(heads, tmp_path, m
             assert {case for part, case in read if part == "masks"} <= kept
 
 
-def test_the_baseline_is_the_student_without_its_teacher(heads, tmp_path):
+def test_the_control_is_the_student_without_its_teacher(heads, tmp_path):
     given = {
-        "plan": {"distillation": {"weight": 0, "swap_probability": 0}},
+        "plan": {"distillation": {"weight": 0, "swap_min_correlation": -1}},
         "table": write_rows(tmp_path / "cases.csv", heads[:6]),
         "teacher_inputs": "t1,flair",
         "out": tmp_path / "run",
@@ -294,8 +295,19 @@ def test_the_baseline_is_the_student_without_its_teacher(heads, tmp_path):
     prepare_study(opened, 0, Progress())
     train_arms(opened, make_budget(opened, 0, Progress()), Progress())
     losses = {stage: [each.losses for each in records] for stage, records in collect(opened)[0].records.items()}
-    _, baseline, student = (np.array(losses[arm.stage]) for arm in opened.arms)
-    assert student == pytest.approx(baseline, abs=1e-4)
+    _, baseline, student, control = (np.array(losses[arm.stage]) for arm in opened.arms)
+    assert student == pytest.approx(control, abs=1e-4)
+    assert student != pytest.approx(baseline, abs=1e-4)
+
+
+def test_withheld_masks_choose_no_threshold(heads, tmp_path, monkeypatch):
+    fitted, fit = set(), SegmentScorer.fit
+    monkeypatch.setattr(
+        SegmentScorer, "fit", lambda own, cases, outputs: fitted.update(cases) or fit(own, cases, outputs)
+    )
+    run = trained(tmp_path, heads[:8], keep_masks=0.5)
+    assert len(fitted) == run.metrics["cohorts"]["labelled"]["cases"] == 4
+    assert run.metrics["arm_details"]["baseline"]["cases"] == 8
 
 
 def test_only_a_sequence_that_shows_the_lesion_alike_is_swapped_in(heads, tmp_path):
@@ -361,6 +373,7 @@ def test_registration_and_a_data_set_folder_from_the_command_line(heads, tmp_pat
 @pytest.mark.parametrize(("teacher", "share"), [(0.9, 0.25), (0.5, None)])
 def test_the_share_of_the_lead_is_given_only_if_the_teacher_leads(heads, tmp_path, teacher, share):
     given = {"table": write_rows(tmp_path / "cases.csv", heads), "teacher_inputs": "t1,flair", "out": tmp_path / "run"}
+    given["plan"] = {"distillation": {"swap_probability": 0}}
     opened = open_study("segment", SegmentSettings.gather(QUICK | given | {"folds": 4}), Progress())
     cases, ease = np.arange(24), np.linspace(-0.05, 0.05, 24)
     others = dict.fromkeys([*opened.scorer().metric_names, "uncertainty", "weight"], np.ones(24))
@@ -369,7 +382,7 @@ def test_the_share_of_the_lead_is_given_only_if_the_teacher_leads(heads, tmp_pat
     comparisons = compare_arms(opened, outcomes)
     recovered = lead_recovered(opened, outcomes, comparisons)
     assert (recovered and round(recovered["value"], 6)) == share
-    assert reach_verdict(opened, comparisons).outcome == "helped"  # With every mask there is no control to beat.
+    assert reach_verdict(opened, comparisons).outcome == "helped"  # Without swaps there is no control to beat.
 
 
 @pytest.mark.parametrize("seed", [0, 2])

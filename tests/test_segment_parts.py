@@ -1,6 +1,7 @@
 """The segment task's metrics, losses, geometry and plan, against answers worked out another way."""
 
 import math
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -21,11 +22,12 @@ from locum import InputError
 from locum.evidence.segmentation import compare_regions
 from locum.images.geometry import regrid
 from locum.images.scan import Scan
+from locum.images.structures import Mask
 from locum.inference.config import OperatingPoint, Postprocessing, SlidingWindow
 from locum.inference.postprocessing import ProbabilityMap, best_operating_point, strictest_safe_rules
 from locum.inference.sliding_window import quantise
 from locum.networks.convolution import Conv3d
-from locum.preprocessing.labels import IGNORE, label_values, to_classes, to_values
+from locum.preprocessing.labels import IGNORE, MaskContents
 from locum.preprocessing.loading import Columns, load_case
 from locum.preprocessing.modality import Evidence
 from locum.preprocessing.normalisation import normalise
@@ -37,20 +39,26 @@ from locum.tasks.segment.config import Patch, SegmentConfig, SegmentNetwork
 from locum.tasks.segment.demo import head
 from locum.tasks.segment.method import build_segmenter, transfer_loss, transferred_layers
 from locum.tasks.segment.predict import overlay, predict_probabilities
+from locum.tasks.segment.structures import MaskOptions, choose_labels
 from locum.training.augmentation import fade_lesions, random_patch_affine
 from locum.training.config import PatchAugmentation
 from locum.training.hardware import has_fast_bf16
 from locum.training.losses import dice_ce_loss
 
 PLAN, RIGID = Postprocessing(), Registration(enabled=True)
+ONE = np.array([[False], [True]])  # The classes of a single structure.
 SPACING = (3.0, 1.0, 0.5)
 REGIONS = arrays(bool, (4, 5, 6)).filter(np.any)
 PHANTOM_GRID = np.diag([4.0, 4, 8, 1])
 
 
+def numbered(*masks):
+    return choose_labels([MaskContents(values, None, {}) for values in masks], MaskOptions(), Path("cases.csv"))
+
+
 def config(columns="a", dimensions="2d", size=(1, 32, 32), flip=False, **network):
     return SegmentConfig(
-        **{"mask": "mask", "labels": [1], "drawn_plane": None, "optional": [], "postprocessing": PLAN},
+        **{"mask": "mask", "labels": numbered({1}), "optional": [], "postprocessing": PLAN},
         preprocessing=fixed_shape(columns),
         patch=Patch(dimensions=dimensions, size=size),
         network=SegmentNetwork(**{"encoder": "resnet18", "width": 4} | network),
@@ -174,13 +182,13 @@ def test_post_processing_is_chosen_by_what_the_masks_are_like():
     chance = np.zeros((1, 20, 20), np.float32)
     chance[0, :8, :8], chance[0, 11:16, 12:18], chance[0, 19, :3] = 0.99, 0.7, 0.6
     plan = PLAN.replace(thresholds=(50, 35))
-    found, both = ProbabilityMap.of(quantise(chance[None]), plan), (chance > 0.65).astype(np.uint8)
+    found, both = ProbabilityMap.of(quantise(chance[None]), plan, ONE), (chance > 0.65).astype(np.uint8)
     one = both * (np.arange(20) < 10).astype(np.uint8)
     for reference, rule in ((one, "largest"), (both, "large")):
-        point = best_operating_point([found.threshold_sweep(reference, 1)], plan)
+        point = best_operating_point([found.threshold_sweep(reference, ONE, [True])], plan)
         assert point == OperatingPoint(threshold=50, rules=[rule])
         assert (found.mask(point) == reference).all()
-    assert [strictest_safe_rules([mask], 1, PLAN, 0.97) for mask in (one, both)] == [("largest",), ("large",)]
+    assert [strictest_safe_rules([mask], ONE, PLAN, 0.97) for mask in (one, both)] == [("largest",), ("large",)]
 
 
 @pytest.mark.parametrize(("flip", "expected"), [(True, 0.6), (False, 0.8)])
@@ -206,12 +214,13 @@ def test_an_organ_that_keeps_to_one_side_is_not_flipped(tmp_path):
 
 
 def test_mask_values_are_kept_and_255_is_1():
-    found = [label_values(masks) for masks in ([{1}, {255}, set()], [{255}], [{1, 255}], [{4}, {2}])]
+    found = [numbered(*masks).values for masks in ([{1}, {255}, set()], [{255}], [{1, 255}], [{4}, {2}])]
     assert found == [(1,), (255,), (1, 255), (2, 4)]
-    mask = Scan("photograph", np.array([[0, 4, 2]]))
-    assert to_values(to_classes(mask, Grid.of(mask), (2, 4), None), (2, 4)).tolist() == [[[0, 4, 2]]]
-    with pytest.raises(InputError, match=r"labels \[4\]"):
-        to_classes(mask, Grid.of(mask), (2,), None)
+    mask = Mask("photograph", np.array([[0, 4, 2]]))
+    labels = numbered({2, 4})
+    assert labels.to_values(labels.read(mask, Grid.of(mask)).classes).tolist() == [[[0, 4, 2]]]
+    with pytest.raises(InputError, match=r"values \[4\]"):
+        numbered({2}).read(mask, Grid.of(mask))
 
 
 def test_ct_keeps_its_units_and_mri_loses_them():
@@ -301,7 +310,7 @@ def test_a_relative_cut_finds_a_faint_lesion_whole_and_nothing_in_an_empty_scan(
     lesion = np.zeros((9, 48, 48), np.uint8)
     lesion[2:7, 10:34, 10:34] = 1
     plan = PLAN.replace(relative_thresholds=(40,))
-    faint, sure, empty = (ProbabilityMap.of(quantise(peak * lesion[None]), plan) for peak in (0.3, 0.95, 0.04))
+    faint, sure, empty = (ProbabilityMap.of(quantise(peak * lesion[None]), plan, ONE) for peak in (0.3, 0.95, 0.04))
     point = OperatingPoint(threshold=40, relative=True, rules=["all"])
     assert (faint.mask(point) == sure.mask(point)).all()
     assert (faint.mask(point) != lesion).sum() < 0.05 * lesion.sum()
@@ -344,5 +353,5 @@ def test_an_overlay_shows_a_missed_lesion_beside_larger_false_alarms():
     scan, reference = np.random.default_rng(0).random((1, 5, 32, 32)), np.zeros((5, 32, 32), np.uint8)
     predicted = reference.copy()
     reference[4, 4:8, 4:8], predicted[:4, 10:30, 10:30] = 1, 1
-    changed = (overlay(scan, reference, predicted) != overlay(scan, 0 * reference, predicted)).any(axis=(0, 2))
+    changed = (overlay(scan, reference, predicted, 1) != overlay(scan, 0 * reference, predicted, 1)).any(axis=(0, 2))
     assert [panel.any() for panel in np.split(changed, 3)] == [False, False, True]

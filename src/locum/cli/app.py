@@ -171,6 +171,12 @@ def evaluate(
     ] = None,
     subgroups: Annotated[str, typer.Option(metavar="COLUMNS", help="Break the results down by these columns.")] = "",
     allow_seen: Annotated[bool, typer.Option("--allow-seen", help="Score scans that it was trained on, too.")] = False,
+    labels: Annotated[str, typer.Option(metavar="VALUE=NAME,...", help="Names for these masks' values.")] = "",
+    structures: Annotated[str, typer.Option(metavar="NAME=A+B,...", help="Further spellings of structures.")] = "",
+    missing_structures: Annotated[
+        str, typer.Option(metavar="absent|undrawn", help="What it means that a mask lacks a structure.")
+    ] = "",
+    ignore_label: Annotated[int | None, typer.Option(metavar="VALUE", help="The value of unlabelled voxels.")] = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
@@ -179,6 +185,8 @@ def evaluate(
         from locum.study import evaluation
 
         options: dict[str, Any] = {"label": label, "subgroups": subgroups, "device": device, "precision": precision}
+        options |= {"labels": labels, "structures": structures, "missing_structures": missing_structures}
+        options |= {"ignore_label": ignore_label}
         findings = evaluation.evaluate(model, table, out, allow_seen=allow_seen, progress=progress, **options)
     print(f"\n{summary(findings)}\n\nReport: {out / 'report.html'}")
 

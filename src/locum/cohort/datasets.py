@@ -2,6 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,16 @@ from locum.errors import InputError
 
 DATASET_JSON = "dataset.json"
 TRAIN_IMAGES, TEST_IMAGES = "imagesTr", "imagesTs"
+PICTURES = (".png", ".bmp", ".tif", ".tiff", ".jpg", ".jpeg")
+
+
+@dataclass(frozen=True)
+class DeclaredLabels:
+    """The labels of a dataset.json."""
+
+    names: dict[int, str] = field(default_factory=dict)  # By value. One that only regions use has its number.
+    regions: dict[str, list[int]] = field(default_factory=dict)
+    ignore: int | None = None
 
 
 def find_dataset_json(path: Path) -> Path | None:
@@ -20,22 +33,47 @@ def find_dataset_json(path: Path) -> Path | None:
 
 def dataset_lines(file: Path, *, test: bool) -> list[list[str]]:
     """Return a header row and a row for each case, with paths relative to `file`."""
-    try:
-        metadata = json.loads(file.read_text(encoding="utf-8-sig"))
+    with _opened(file) as metadata:
         names = metadata.get("channel_names") or metadata["modality"]
         channels = [str(names[number]) for number in sorted(names, key=int)]
-        if "ignore" in metadata.get("labels", {}):
-            raise InputError(
-                f"{file} has an 'ignore' label, which would be learned as a class. See --mask-slices drawn."
-            )
+        channels = ["rgb"] if len(channels) == 3 and _has_colour_files(metadata, file.parent) else channels
         arguments = (metadata, file.parent, len(channels), test)
         cases = _cases_from_json(*arguments) or _cases_from_files(*arguments)
+    columns = [name if channels.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(channels)]
+    return [["case", "mask", *columns], *([case, *cells] for case, cells in cases.items())]
+
+
+def declared_labels(table: Path) -> DeclaredLabels:
+    """Read what a data set's dataset.json says of its masks. Any other table says nothing."""
+    if not (file := find_dataset_json(table)):
+        return DeclaredLabels()
+    with _opened(file) as metadata:
+        entries = metadata.get("labels", {}).items()
+        if all(key.isdecimal() for key, _ in entries):  # The Decathlon and nnU-Net 1 map values to names.
+            entries = [(str(name), key) for key, name in entries]
+        listed = [(name, [int(each) for each in (own if isinstance(own, list) else [own])]) for name, own in entries]
+    ignore = next((values[0] for name, values in listed if name == "ignore"), None)
+    listed = [(name, values) for name, values in listed if any(values) and name != "ignore"]
+    names = {value: str(value) for _, values in listed for value in values if value}
+    names |= {values[0]: name for name, values in listed if len(values) == 1}
+    return DeclaredLabels(names, dict(listed) if any(len(values) > 1 for _, values in listed) else {}, ignore)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[dict[str, Any]]:
+    try:
+        yield json.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{file} does not describe an nnU-Net or Decathlon data set ({error!r}). Fix it, or write a table."
         ) from error
-    columns = [name if channels.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(channels)]
-    return [["case", "mask", *columns], *([case, *cells] for case, cells in cases.items())]
+
+
+def _has_colour_files(metadata: dict[str, Any], folder: Path) -> bool:
+    """Say whether a case's three channels are the colours of one picture, as nnU-Net allows."""
+    ending, listed = metadata.get("file_ending", ""), metadata.get("dataset", {}).values()
+    is_split = any(len(files["images"]) > 1 for files in listed) or any(folder.glob(f"images*/*_0001{ending}"))
+    return ending.lower() in PICTURES and not is_split
 
 
 def _cases_from_json(metadata: dict[str, Any], folder: Path, channels: int, test: bool) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ from scipy import ndimage
 
 REFERENCE_COLOUR, PREDICTED_COLOUR = (0.0, 0.55, 1.0), (0.9, 0.62, 0.0)
 FILL_OPACITY = 0.25
+STRUCTURE_OPACITY = 0.45  # A fill that has no outline of its own must be stronger.
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ((230, 159, 0), (0, 158, 115), (204, 121, 167), (86, 180, 233), (240, 228, 66), (213, 94, 0), (0, 114, 178))
 OUTLINE_WIDTH = 2  # Pixels.
@@ -36,3 +37,12 @@ def draw_masks(picture: np.ndarray, reference: np.ndarray, predicted: np.ndarray
     for labels, colour in ((predicted, PREDICTED_COLOUR), (reference, REFERENCE_COLOUR)):
         picture[labels > ndimage.minimum_filter(labels, 2 * OUTLINE_WIDTH + 1)] = colour
     return picture
+
+
+def draw_structures(picture: np.ndarray, reference: np.ndarray, predicted: np.ndarray, zoom: int) -> np.ndarray:
+    """Outline each structure's reference and fill its prediction, in its own colour. Structures are numbered from 1."""
+    reference, predicted = (labels.repeat(zoom, 0).repeat(zoom, 1) for labels in (reference, predicted))
+    colours = np.array([(0, 0, 0), *map(structure_colour, range(max(reference.max(), predicted.max())))]) / 255
+    picture = picture + STRUCTURE_OPACITY * (predicted > 0)[..., None] * (colours[predicted] - picture)
+    is_edge = (reference > 0) & (ndimage.morphological_gradient(reference, 2 * OUTLINE_WIDTH + 1) > 0)
+    return np.where(is_edge[..., None], colours[reference], picture)

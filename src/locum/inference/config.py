@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from locum.preprocessing.plan import Section, choice
 
-Rule = Literal["all", "large", "largest", "confident"]  # Which connected components of a class are kept.
+Rule = Literal["all", "large", "largest", "confident"]  # Which connected components of a structure are kept.
 Sigmas = tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat]
 
 
@@ -57,11 +57,11 @@ class Postprocessing(Section):
 
 
 class OperatingPoint(Section):
-    """The thresholds, and each class's rule for its components, that validation chose."""
+    """The thresholds, and each structure's rule for its components, that validation chose."""
 
     threshold: int = choice(..., "threshold in percent")
     relative: bool = choice(False, "relative to the scan's peak")
-    rules: tuple[Rule, ...] = choice(..., "components kept of each label")
+    rules: tuple[Rule, ...] = choice(..., "components kept of each structure")
     # A scan that meets neither of these has an empty mask.
     detection_peak: int = choice(0, "top probability that makes a finding")
     detection_size: float = choice(0.0, "size in voxels above which a fainter one counts")

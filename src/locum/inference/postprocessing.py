@@ -1,7 +1,7 @@
 """Turns probabilities into a mask: a threshold, and a rule for which connected components to keep."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from locum.evidence.segmentation import connected_components, dice
 from locum.images.geometry import regrid
 from locum.inference.config import OperatingPoint, Postprocessing, Rule
 from locum.inference.sliding_window import CERTAIN
-from locum.preprocessing.labels import IGNORE
+from locum.preprocessing.labels import IGNORE, in_structure
 from locum.preprocessing.resampling import Grid
 
 Strength = tuple[float, float]  # The top probability in percent, and the size of the largest component.
@@ -25,11 +25,17 @@ class ProbabilityMap:
     classes: np.ndarray  # The likeliest foreground class, or 0 where no threshold could pass.
     relative: np.ndarray  # The smoothed probability, in percent of its peak. A faint lesion lowers the whole map.
     plan: Postprocessing
+    members: np.ndarray  # Classes × structures, as in `Labels`.
     voxel_size: float = 1.0  # In voxels of the networks' grid.
 
     @classmethod
     def of(
-        cls, probabilities: np.ndarray, plan: Postprocessing, grid: Grid | None = None, target: Grid | None = None
+        cls,
+        probabilities: np.ndarray,
+        plan: Postprocessing,
+        members: np.ndarray,
+        grid: Grid | None = None,
+        target: Grid | None = None,
     ) -> "ProbabilityMap":
         """Resample the result of `sliding_window` from its grid to the target, one class at a time to save memory."""
 
@@ -43,7 +49,7 @@ class ProbabilityMap:
 
         total = probabilities.sum(axis=0, dtype=np.float32)
         percent = in_percent(resampled(total.copy()), CERTAIN)
-        relative = percent
+        relative, scores = percent, _class_scores(probabilities, members[1:])
         if plan.relative_thresholds:
             ndimage.gaussian_filter(total, plan.smoothing, output=total)
             peak = max(float(ndimage.gaussian_filter(total, plan.peak_smoothing).max()), plan.min_peak * CERTAIN)
@@ -52,22 +58,23 @@ class ProbabilityMap:
 
         classes = (np.maximum(percent, relative) >= min(plan.candidates)[0]).view(np.uint8)
         if len(probabilities) > 1:
-            best = resampled(probabilities[0])
-        for number, own in enumerate(probabilities[1:], 2):
-            probability = resampled(own)
-            classes[(probability > best) & (classes > 0)] = number
-            best = np.maximum(best, probability, out=probability)
+            best = resampled(next(scores))
+            for number, score in enumerate(map(resampled, scores), 2):
+                classes[(score > best) & (classes > 0)] = number
+                best = np.maximum(best, score, out=score)
         voxel_size = abs(np.linalg.det(target.affine) / np.linalg.det(grid.affine)) if grid and target else 1
-        return cls(percent, classes, relative, plan, float(voxel_size))
+        return cls(percent, classes, relative, plan, members, float(voxel_size))
 
     def mask(self, point: OperatingPoint) -> np.ndarray:
         """Give the class of each voxel, with 0 for background."""
-        mask = np.zeros_like(self.classes)
         if self.probability.max() < point.detection_peak and not point.detects(*self._strength(self.probability)):
-            return mask
-        for number, rule in enumerate(point.rules, 1):
-            components = _Components(self, number, point.threshold, point.relative)
-            mask[components.inside] = number * components.kept(rule)
+            return np.zeros_like(self.classes)
+        mask = self.classes * ((self.relative if point.relative else self.probability) >= point.threshold)
+        for structure, rule in enumerate(point.rules):
+            if rule != "all":
+                components = _Components(self, structure, point.threshold, point.relative)
+                own, remaining = mask[components.inside], _without(self.members, structure)
+                mask[components.inside] = np.where(components.kept(rule), own, remaining[own])
         return mask
 
     def uncertainty(self, mask: np.ndarray) -> float:
@@ -94,18 +101,39 @@ class ProbabilityMap:
         sizes = np.bincount(_component_numbers(inside), probability[inside] / 100, minlength=1)
         return float(probability.max()), float(sizes.max() * self.voxel_size)
 
-    def threshold_sweep(self, reference: np.ndarray, classes: int) -> np.ndarray:
-        """Give the Dice under every candidate, as thresholds × rules × classes."""
-        scores = np.empty((len(self.plan.candidates), len(self.plan.rules), classes))
-        for number in range(1, classes + 1):
-            size = int(np.count_nonzero(reference == number))
+    def threshold_sweep(self, reference: np.ndarray, members: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        """Give the Dice under every candidate, as thresholds × rules × structures. It is NaN for an undrawn one."""
+        scores = np.full((len(self.plan.candidates), len(self.plan.rules), len(drawn)), np.nan)
+        for structure in np.flatnonzero(drawn).tolist():
+            size = int(np.count_nonzero(in_structure(reference, own := members[:, structure])))
             for row, candidate in enumerate(self.plan.candidates):
-                components = _Components(self, number, *candidate)
+                components = _Components(self, structure, *candidate)
                 truth = reference[components.inside]
                 for column, rule in enumerate(self.plan.rules):
                     predicted = truth[components.kept(rule) & (truth != IGNORE)]
-                    scores[row, column, number - 1] = dice(int((predicted == number).sum()), len(predicted), size)
+                    scores[row, column, structure] = dice(int(in_structure(predicted, own).sum()), len(predicted), size)
         return scores
+
+
+def _class_scores(probabilities: np.ndarray, members: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield a score for each class. The highest is that of the class which is expected to get most structures right.
+
+    Without overlaps, this is the class's probability. With them, a structure is kept where it is more likely than not.
+    """
+    if members.sum(axis=1).max() == 1:
+        yield from probabilities
+        return
+    half = probabilities.sum(axis=0, dtype=np.int16) // 2
+    margins = [sum((probabilities[at] for at in np.flatnonzero(column)), -half) for column in members.T]
+    for within in members:
+        yield sum((margins[at] for at in np.flatnonzero(within)), np.zeros_like(half))
+
+
+def _without(members: np.ndarray, structure: int) -> np.ndarray:
+    """Give the class that each class becomes when a structure is taken out: the largest that fits in what is left."""
+    left = members & (np.arange(members.shape[1]) != structure)
+    fits = ~(members[None] & ~left[:, None]).any(axis=2)
+    return (fits * members.sum(axis=1)).argmax(axis=1).astype(np.uint8)
 
 
 def _component_numbers(inside: np.ndarray) -> np.ndarray:
@@ -115,10 +143,11 @@ def _component_numbers(inside: np.ndarray) -> np.ndarray:
 
 
 class _Components:
-    """The connected components of one class above a threshold."""
+    """The connected components of one structure above a threshold."""
 
-    def __init__(self, found: ProbabilityMap, number: int, threshold: int, relative: bool) -> None:
-        self.inside = (found.classes == number) & ((found.relative if relative else found.probability) >= threshold)
+    def __init__(self, found: ProbabilityMap, structure: int, threshold: int, relative: bool) -> None:
+        is_above = (found.relative if relative else found.probability) >= threshold
+        self.inside = in_structure(found.classes, found.members[:, structure]) & is_above
         self._component = _component_numbers(self.inside)
         self._probability, self._plan = found.probability[self.inside], found.plan
 
@@ -134,9 +163,9 @@ class _Components:
         return kept[self._component]
 
 
-def default_operating_point(plan: Postprocessing, classes: int) -> OperatingPoint:
+def default_operating_point(plan: Postprocessing, structures: int) -> OperatingPoint:
     """Give the first threshold and the first rule, for a model that was validated on no case."""
-    return OperatingPoint(threshold=plan.thresholds[0], rules=(plan.rules[0],) * classes)
+    return OperatingPoint(threshold=plan.thresholds[0], rules=(plan.rules[0],) * structures)
 
 
 def with_detection(point: OperatingPoint, healthy: Sequence[Strength], plan: Postprocessing) -> OperatingPoint:
@@ -153,7 +182,7 @@ def with_detection(point: OperatingPoint, healthy: Sequence[Strength], plan: Pos
 
 def best_operating_point(sweeps: Sequence[np.ndarray], plan: Postprocessing) -> OperatingPoint:
     """Choose the earliest threshold and rules that come within the plan's `min_gain` of the best mean Dice."""
-    mean = np.mean(sweeps, axis=0)
+    mean = np.nansum(sweeps, axis=0) / np.isfinite(sweeps).sum(axis=0).clip(1)
 
     def first_good(scores: np.ndarray) -> int:
         return int(np.argmax(scores >= scores.max() - plan.min_gain))
@@ -165,15 +194,16 @@ def best_operating_point(sweeps: Sequence[np.ndarray], plan: Postprocessing) -> 
 
 
 def strictest_safe_rules(
-    masks: Iterable[np.ndarray], classes: int, plan: Postprocessing, min_kept: float
+    masks: Iterable[np.ndarray], members: np.ndarray, plan: Postprocessing, min_kept: float
 ) -> tuple[Rule, ...]:
-    """Choose, for each class, the strictest rule that would keep the share `min_kept` of these reference masks."""
-    shares: list[list[list[float]]] = [[] for _ in range(classes)]
+    """Choose, for each structure, the strictest rule that would keep the share `min_kept` of these reference masks."""
+    shares: list[list[list[float]]] = [[] for _ in members.T]
     plan = plan.replace(confident_share=None)  # Every component of a reference is certain.
     for mask in masks:
-        for number in set(np.unique(mask).tolist()) - {0, IGNORE}:
-            certain = np.full_like(mask, 100)
-            components = _Components(ProbabilityMap(certain, mask, certain, plan), number, 100, False)
-            shares[number - 1].append([components.kept("largest").mean(), components.kept("large").mean()])
+        certain = np.full_like(mask, 100)
+        for structure, kept in enumerate(shares):
+            components = _Components(ProbabilityMap(certain, mask, certain, plan, members), structure, 100, False)
+            if components.inside.any():
+                kept.append([components.kept("largest").mean(), components.kept("large").mean()])
     safe = (np.mean(kept, axis=0) >= min_kept if kept else (False, False) for kept in shares)
     return tuple("largest" if largest else "large" if large else "all" for largest, large in safe)

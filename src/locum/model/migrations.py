@@ -83,8 +83,7 @@ def _segment(old: Json, arm: str, files: Sequence[Path]) -> Json:
     dimensions = "3d" if plan["volumetric"] else "slices" if plan["context"] else "2d"
     return {
         "mask": old["mask"],
-        "labels": old["labels"]["values"],
-        "drawn_plane": old["labels"].get("drawn_plane"),
+        "labels": _labels(old["labels"]),
         "optional": old["optional"],
         "preprocessing": _fixed_spacing(old["preparation"]),
         "patch": {"dimensions": dimensions, "context": plan["context"], "size": plan["patch"]},
@@ -93,6 +92,17 @@ def _segment(old: Json, arm: str, files: Sequence[Path]) -> Json:
         "postprocessing": CONSTANTS["postprocessing"] | {"confident_share": None, "max_false_alarms": None},
         "operating_point": {"relative": False, "detection_peak": 0, "detection_size": 0.0} | old["decision"],
     }
+
+
+def _labels(old: Json) -> Json:
+    """Make a structure of each label value. A model with one label read both 1 and 255 as it."""
+    values, structures = old["values"], []
+    for value in values:
+        own = [1, 255] if values in ([1], [255]) else [value]
+        label = {"name": str(value), "values": own, "spellings": [str(value), f"label {value}"]}
+        structures.append({"name": str(value), "labels": [label]})
+    labels = {"structures": structures, "classes": [[index] for index in range(len(values))], "values": values}
+    return labels | {"background": [], "ignore": None, "missing": None, "drawn_plane": old.get("drawn_plane")}
 
 
 def _was_flipped(file: Path, plan: Json) -> bool:

@@ -17,6 +17,8 @@ from locum.images.geometry import Region, acquired_plane, full_region
 from locum.images.masks import drawn_slices
 from locum.images.scan import Kind, Scan
 from locum.images.signature import Signature, signatures
+from locum.images.structures import Mask
+from locum.preprocessing.labels import MaskContents
 from locum.preprocessing.loading import Columns, LoadedCase, load_case
 from locum.preprocessing.modality import Evidence
 from locum.preprocessing.plan import Sector
@@ -33,13 +35,15 @@ THIN_SHARE = 0.8  # If this share of the masks is one slice thick, the other sli
 class MaskFingerprint:
     """What one reference mask holds."""
 
+    contents: MaskContents
     centroids: Mapping[int, np.ndarray]  # In RAS mm, for each label value but 0.
+    voxels: Mapping[int, int]
     body_centre: np.ndarray  # The centroid of the scan's brighter voxels, in RAS mm.
     drawn: Sequence[np.ndarray]  # Which slices hold a label, along each RAS axis. It is empty for a 2D image.
     lies_outside_sector: bool
 
     @classmethod
-    def of(cls, mask: Scan, scan: Scan, sector: np.ndarray | None, *, is_3d: bool) -> "MaskFingerprint":
+    def of(cls, mask: Mask, scan: Scan, sector: np.ndarray | None, *, is_3d: bool) -> "MaskFingerprint":
         places = np.nonzero(mask.channels[0])
         values, number, counts = np.unique(mask.channels[0][places], return_inverse=True, return_counts=True)
         centroids = apply_affine(mask.affine, np.transpose([np.bincount(number, axis) / counts for axis in places]))
@@ -48,7 +52,8 @@ class MaskFingerprint:
         is_outside = outside > MAX_OUTSIDE_SECTOR * len(number)
         sample = scan.channels[0, :, ::2, ::2]
         body = apply_affine(scan.affine, np.multiply(ndimage.center_of_mass(sample >= sample.mean()), (1, 2, 2)))
-        return cls(dict(zip(values.tolist(), centroids, strict=True)), body, drawn, is_outside)
+        by_value, voxels = (dict(zip(values.tolist(), each, strict=True)) for each in (centroids, counts.tolist()))
+        return cls(MaskContents(list(voxels), mask.names, mask.members), by_value, voxels, body, drawn, is_outside)
 
 
 @dataclass(frozen=True, eq=False)

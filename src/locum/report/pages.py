@@ -14,7 +14,7 @@ from locum.cohort.table import LeftOut, Row
 from locum.evidence.verdict import direction
 from locum.files import write_bytes
 from locum.report.charts import arm_colours, embedded_picture, forest_plot, line_chart
-from locum.tasks.contract import Json, Predictor
+from locum.tasks.contract import Gallery, Json, Predictor
 
 RUN_FORMAT = 2
 ADDED_SINCE_FORMAT_1 = {"plan": None, "model": None, "lead_recovered": None, "shortcuts": None, "spread_over": "folds"}
@@ -52,14 +52,14 @@ def write_cases(
     path: Path,
     *,
     title: str,
-    notes: str,
+    gallery: Gallery,
     galleries: Mapping[str, Sequence[Pictured]],
     left_out: Sequence[LeftOut],
     copies: Sequence[tuple[Row, Row]],
     notices: Sequence[tuple[Row, str, str]],
 ) -> None:
     lists = {"left_out": left_out, "copies": copies, "notices": notices}
-    _render(path, "cases.html", lists, title=title, notes=notes, galleries=galleries)
+    _render(path, "cases.html", lists, title=title, gallery=gallery, galleries=galleries)
 
 
 def write_model_card(path: Path, findings: Json, predictor: Predictor) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from locum.cohort.copies import same_images
+from locum.cohort.datasets import DeclaredLabels, declared_labels
 from locum.cohort.patients import Case, describe_ids, dicom_id_problems, link_patients
 from locum.cohort.table import Row, Table, normalised_name, normalised_value, read_table
 from locum.errors import InputError, Problems, error_location
@@ -17,6 +18,8 @@ from locum.images.masks import read_mask
 from locum.images.reading import READERS, read_checked_scan
 from locum.images.scan import Scan
 from locum.images.signature import Signature, signature
+from locum.images.structures import Mask, structure_key
+from locum.preprocessing.labels import MaskContents
 from locum.preprocessing.modality import Evidence
 from locum.preprocessing.plan import MODALITY_NAMES, OodMargins
 from locum.progress import Progress
@@ -33,7 +36,8 @@ MISPLACED = "Scans in the wrong column"
 class _RowContents:
     scans: dict[str, Signature] = field(default_factory=dict)
     modalities: dict[str, tuple[str, str]] = field(default_factory=dict)  # Each with the evidence for it.
-    masks: dict[str, list[int]] = field(default_factory=dict)  # The label values in each mask.
+    masks: dict[str, MaskContents] = field(default_factory=dict)
+    notices: dict[str, tuple[str, ...]] = field(default_factory=dict)
     problems: Problems = field(default_factory=Problems)
 
 
@@ -62,13 +66,13 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     sections = {
         "Cases": [_case_counts(table.rows, found), describe_ids(cases.values())],
         "Scans": [line for column in scan_columns for line in _describe_scans(column, found, problems)],
-        "Masks": [_describe_masks(column, found) for column in mask_columns],
+        "Masks": [line for column in mask_columns for line in _describe_masks(column, found, declared_labels(path))],
         "Duplicate images": _duplicates(found) or ["none"],
         "Notices": [
             f"{row.place(column)}: {notice}."
             for row, each in found.items()
-            for column, scan in each.scans.items()
-            for notice in scan.stats.notices
+            for column, notices in each.notices.items()
+            for notice in notices
         ],
         MISPLACED: [f"{row.place()}: {text}" for row, text in misplaced_scans([*cases.values()], OodMargins())],
     }
@@ -112,16 +116,18 @@ def _read_row(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]
         with found.problems.collecting(), error_location(row.place(column)):
             if column in mask_columns:
                 mask = _read_mask_for_any_scan(row.path(column), scans)
-                found.masks[column] = [value for value in np.unique(mask.array) if value]
+                found.masks[column] = MaskContents.of(mask)
+                found.notices[column] = mask.notices
             else:
                 scans.append(read_checked_scan(row.path(column)))
                 found.scans[column] = signature(scans[-1])
+                found.notices[column] = scans[-1].notices
                 evidence = Evidence.of(scans[-1], column)
                 found.modalities[column] = evidence.modality, evidence.reason
     return found
 
 
-def _read_mask_for_any_scan(path: Path, scans: Sequence[Scan]) -> Scan:
+def _read_mask_for_any_scan(path: Path, scans: Sequence[Scan]) -> Mask:
     """Read a mask that fits any of the scans, as the table does not say which. Errors refer to the first scan."""
     for scan in scans:
         with suppress(InputError):
@@ -148,13 +154,25 @@ def _describe_scans(column: str, found: dict[Row, _RowContents], problems: Probl
             yield f"  spacing  {', '.join(known + unknown)}"
 
 
-def _describe_masks(column: str, found: dict[Row, _RowContents]) -> str:
+def _describe_masks(column: str, found: dict[Row, _RowContents], declared: DeclaredLabels) -> Iterator[str]:
+    """Count the masks that hold each value, and each name in all its spellings."""
     masks = [each.masks[column] for each in found.values() if column in each.masks]
-    labels = Counter(value for mask in masks for value in mask)
-    empty = sum(not mask for mask in masks)
+    values = Counter(value for mask in masks if mask.names is None for value in mask.values)
+    empty = sum(not mask.values for mask in masks)
     counts = [f"{len(masks)} mask(s)", f"{empty} empty", *_unusable_counts(column, found, len(masks))]
-    per_label = [f"label {value} in {labels[value]}" for value in sorted(labels)]
-    return f"{column}: {', '.join(counts)}; {', '.join(per_label)}"
+    names = {value: f" ({name})" for value, name in declared.names.items() if not name.isdecimal()}
+    names |= {declared.ignore: " (ignored)"} if declared.ignore else {}
+    per_value = [f"label {value}{names.get(value, '')} in {values[value]}" for value in sorted(values)]
+    yield "; ".join(filter(None, [f"{column}: {', '.join(counts)}", ", ".join(per_value)]))
+    yield from (f"  region {name}: {'+'.join(map(str, own))}" for name, own in declared.regions.items())
+    named, spellings = [mask for mask in masks if mask.names is not None], defaultdict[str, dict[str, None]](dict)
+    for name in (name for mask in named for name in mask.names or ()):
+        spellings[structure_key(name)][name] = None
+    for _, own in sorted(spellings.items()):
+        filled = sum(bool(own.keys() & mask.filled) for mask in named)
+        listed = sum(bool(own.keys() & set(mask.names or ())) for mask in named)
+        others = {"empty": listed - filled, "lacking": len(named) - listed}
+        yield f"  {' or '.join(own)} in {filled}" + "".join(f", {how} in {n}" for how, n in others.items() if n)
 
 
 def _unusable_counts(column: str, found: dict[Row, _RowContents], usable: int) -> list[str]:

@@ -94,12 +94,16 @@ def cross_fit(study: Study, arm: Arm, trained: Trained) -> Outcomes:
 def fold_operating_point(study: Study, arm: Arm, trained: Trained, split: Split) -> Section | None:
     """Choose a fold's operating point on the other folds' predictions."""
     arm = arm.variant_of or arm
-    others = [case for case in study.cohorts[arm.cohort] if not study.splits.is_tested(case, split)]
+    others = [case for case in _tuning_cases(study, arm) if not study.splits.is_tested(case, split)]
     return study.scorer(arm).fit(others, [trained.outputs[arm, split.repeat][case] for case in others])
 
 
 def final_operating_point(study: Study, arm: Arm, trained: Trained) -> Section | None:
     """Choose the saved model's operating point on all of its own networks' held-out predictions."""
-    cases, outputs = study.cohorts[arm.cohort], trained.outputs[arm, 0]
+    cases, outputs = _tuning_cases(study, arm), trained.outputs[arm, 0]
     cases = [case for case in cases if case in outputs] or cases
     return study.scorer(arm).fit(cases, [outputs[case] for case in cases] if outputs else None)
+
+
+def _tuning_cases(study: Study, arm: Arm) -> list[Case]:
+    return [case for case in study.cohorts[arm.cohort] if case not in study.experiment.data.withheld]

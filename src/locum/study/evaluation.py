@@ -1,6 +1,7 @@
 """Scores a saved model on an external table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ def evaluate(
     label: str | None = None,
     subgroups: Sequence[str] = (),
     allow_seen: bool = False,
+    labels: str | Mapping[int, str] | None = None,
+    structures: str | Mapping[str, Sequence[str]] | None = None,
+    missing_structures: str | None = None,
+    ignore_label: int | None = None,
     device: str = "auto",
     precision: str = "auto",
     progress: Progress | None = None,
@@ -43,6 +48,10 @@ def evaluate(
         label: The column of labels or masks, if it is not named as in training.
         subgroups: The columns by which the results are broken down.
         allow_seen: Whether to score scans that the model was trained on, which are otherwise refused.
+        labels: The names of the masks' values, if they are not as in training.
+        structures: Further spellings of a segmenter's structures.
+        missing_structures: Whether a structure that a mask lacks is `absent` or `undrawn`.
+        ignore_label: The value of voxels that nobody labelled.
 
     Returns:
         The content of metrics.json.
@@ -50,7 +59,8 @@ def evaluate(
     out, problems = Path(out), Problems()
     subgroups = split_commas(subgroups)
     require_unused(out)
-    loaded = load_model(model, device, precision)
+    options = {"labels": labels, "structures": structures, "missing_structures": missing_structures}
+    loaded = _for_table(load_model(model, device, precision), Path(table), options | {"ignore_label": ignore_label})
     predictor, arm = loaded.predictor, loaded.manifest.arm
     reference, read = label or predictor.reference_column, read_table(Path(table), problems)
     scorable = {row for row in read.rows if predictor.has_reference(row, reference)}
@@ -99,6 +109,11 @@ def evaluate(
     write_json(out / "metrics.json", findings, public=True)
     write_report(out)
     return findings
+
+
+def _for_table(model: Model, table: Path, options: Mapping[str, Any]) -> Model:
+    config = model.folder.config.for_table(table, {name: value for name, value in options.items() if value})
+    return replace(model, folder=replace(model.folder, config=config), predictor=model.folder.task.predictor(config))
 
 
 def _assess(

@@ -45,7 +45,7 @@ def describe_study(
     if curves := {arm.name: _learning_curve(arm, trained) for arm in study.arms if _chain(arm.stage)}:
         findings["charts"].append(describe_chart(LEARNING, curves))
     on_main_cohort = {arm.name: each for arm, each in outcomes.items() if arm.cohort == main.cohort}
-    notes = [*data.notes, *filter(None, [describe_cut(study, budget)])]
+    notes = [*data.summary, *data.notes, *filter(None, [describe_cut(study, budget)])]
     if copies := len(study.splits.patients.copies):
         notes.append(f"{copies} case(s) show the same image as a case of another patient id, and share its fold.")
     if noticed := len(reading_notices(study)):

@@ -101,7 +101,7 @@ def write_gallery(study: Study, saved: Arm, trained: Trained, outcomes: Mapping[
     write_cases(
         study.settings.out / "cases.html",
         title=predictor.title,
-        notes=predictor.gallery.notes,
+        gallery=predictor.gallery,
         galleries={arm.name: list(_pictures(study, trained, arm, scored)) for arm, scored in shown.items()},
         left_out=left_out(study),
         copies=study.splits.patients.copies,

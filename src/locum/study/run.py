@@ -206,6 +206,8 @@ def _announce(study: Study, progress: Progress) -> None:
     stated = {each.path[-2]: (MODALITY_NAMES[each.value], each.path) for each in _modalities(study.plan)}
     for column, (name, path) in stated.items():
         progress.say(f"Modality of '{column}': {name}. {study.planner.reasons[path]}")
+    for line in study.experiment.data.summary:
+        progress.say(line)
     for name, cases in study.splits.used(study.stages).items():
         patients = {study.splits.patients.of[case] for case in cases}
         progress.say(f"{name.capitalize()}: {len(cases)} cases of {len(patients)} patients.")

@@ -10,9 +10,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from locum.errors import InputError
 from locum.preprocessing.plan import Plan, Section
+from locum.tasks.settings import flag
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,6 +42,12 @@ class ModelConfig(Section):
 
     operating_point: Any = None  # A section of the thresholds that `Scorer.fit` chose, if the task has any.
 
+    def for_table(self, table: Path, options: Mapping[str, Any]) -> Self:
+        """Adapt the config to an external table's references, given the options of `evaluate` that describe masks."""
+        if options:
+            raise InputError(f"Only a segmentation model takes {flag(next(iter(options)))}. Leave it out.")
+        return self
+
 
 @dataclass(frozen=True)
 class SavedModel:
@@ -58,6 +66,8 @@ class Dataset:
     fingerprint: Fingerprint
     left_out: Sequence[LeftOut] = ()
     notes: Sequence[str] = ()
+    summary: Sequence[str] = ()  # What was made of the labels. It is printed before training, and is among the notes.
+    withheld: Collection[Case] = ()  # The cases that are scored, but whose references may not choose anything.
     # Besides its scans, these columns make a case what it is. A change in them is noticed by the cache and on resuming.
     mask_columns: Sequence[str | None] = ()
     file_columns: Sequence[str | None] = ()
@@ -125,6 +135,10 @@ class Scorer(ABC):
         """Give the x and y values of each of the task's curves."""
         return {}
 
+    def mask(self, output: Any, operating_point: Any) -> np.ndarray | None:
+        """Give the mask that `predict` would write on the grid of the first scan that it reads, if the task has one."""
+        return None
+
     def caption(self, result: Mapping[str, Any]) -> str:
         """Describe one case's result in a line, to go under its picture."""
         return ""
@@ -159,6 +173,7 @@ class Gallery:
     notes: str = ""
     ranks: Callable[[int], Mapping[int, str]] = lambda count: {}
     every_arm: bool = False  # Otherwise only the saved arm is pictured.
+    legend: Sequence[tuple[str, Sequence[int]]] = ()  # Each name with its RGB colour.
 
 
 class Predictor(ABC):

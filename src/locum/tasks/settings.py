@@ -108,7 +108,7 @@ class StudySettings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise InputError(*(cls._explain(fault) for fault in error.errors())) from None
+            raise InputError(*(cls.explain(fault) for fault in error.errors())) from None
 
     @classmethod
     def _read(cls, config: Path) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class StudySettings(BaseModel):
         return values
 
     @classmethod
-    def _explain(cls, fault: Mapping[str, Any]) -> str:
+    def explain(cls, fault: Mapping[str, Any]) -> str:
         message = fault["msg"].removeprefix("Value error, ")
         if not fault["loc"]:
             return message

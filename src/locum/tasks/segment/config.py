@@ -1,16 +1,27 @@
 """The settings of `locum train segment`, the sections of its plan, and the config of its saved model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from locum.cohort.table import normalised_name
+from locum.errors import InputError
 from locum.images.patches import SIDE_MULTIPLE
 from locum.inference.config import OperatingPoint, Postprocessing, SlidingWindow
+from locum.preprocessing.labels import Labels, Missing
 from locum.preprocessing.plan import Plan, Preprocessing, Section, choice
 from locum.tasks.contract import ModelConfig
+from locum.tasks.segment.structures import Groups, LabelNames, MaskOptions, for_references
 from locum.tasks.settings import CommaSeparated, EncoderSettings, Names, TeacherSettings, flag, option
 from locum.training.config import NetworkPlan, PatchAugmentation, Schedule, Share
 
@@ -31,6 +42,15 @@ PatchSize = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], AfterValidat
 
 class SegmentSettings(EncoderSettings, TeacherSettings):
     mask: str = option("mask", "COLUMN", "The column of masks.", "Data")
+    labels: LabelNames = option(None, "VALUE=NAME,...", "Names for the masks' values, as in 1=liver,2=spleen.", "Data")
+    structures: Groups = option(
+        None, "NAME[=A+B],...", "Learn only these structures. gtv=GTV-1+gtv_mass merges spellings.", "Data"
+    )
+    regions: Groups = option(None, "NAME=A+B,...", "Learn nested regions, as in whole=1+2+4,core=1+4.", "Data")
+    missing_structures: Missing | None = option(
+        None, "absent|undrawn", "What it means that a mask lacks a structure that others have.", "Data"
+    )
+    ignore_label: PositiveInt | None = option(None, "VALUE", "The value of voxels that nobody labelled.", "Data")
     mask_slices: Literal["all", "drawn"] | None = option(
         None, "all|drawn", "With 'drawn', a mask's empty slices are unknown, and not background.", "Data"
     )
@@ -165,8 +185,7 @@ class SegmentPlan(Plan):
 
 class SegmentConfig(ModelConfig):
     mask: str  # The column of the masks in training.
-    labels: tuple[int, ...]  # The value of each foreground class in masks that are read and written.
-    drawn_plane: int | None  # If set, a mask's empty slices along this RAS axis are unknown.
+    labels: Labels
     optional: list[str]  # The columns that a case may lack.
     preprocessing: Preprocessing
     patch: Patch
@@ -174,3 +193,9 @@ class SegmentConfig(ModelConfig):
     sliding_window: SlidingWindow
     postprocessing: Postprocessing
     operating_point: OperatingPoint | None = None
+
+    def for_table(self, table: Path, options: Mapping[str, Any]) -> Self:
+        try:
+            return self.replace(labels=for_references(self.labels, MaskOptions(**options), table))
+        except ValidationError as error:
+            raise InputError(*map(SegmentSettings.explain, error.errors())) from None

@@ -12,13 +12,14 @@ from locum.cohort.patients import Case, Stratum
 from locum.cohort.table import LeftOut, Row, normalised_name, normalised_value, read_table
 from locum.errors import InputError, Problems, error_location
 from locum.preprocessing.fingerprint import CaseFingerprint, Fingerprint
-from locum.preprocessing.labels import IGNORE, label_values, to_classes
+from locum.preprocessing.labels import IGNORE, Labels
 from locum.preprocessing.loading import Columns, load_as_planned
 from locum.preprocessing.plan import Preprocessing
 from locum.preprocessing.resampling import preprocess
 from locum.progress import Progress
 from locum.tasks.contract import Dataset, SavedModel
 from locum.tasks.segment.config import SegmentSettings
+from locum.tasks.segment.structures import MaskOptions, choose_labels, describe_labels
 
 # The cohorts, by the names that the report gives them. Arms are scored on the first two, and stages train on the rest.
 SCORED, TEACHER_SCORED = "with a mask", "with a mask and the teacher's scans"
@@ -30,8 +31,7 @@ WITH_LESION, EMPTY = Stratum(0, "with a lesion"), Stratum(1, "empty mask")
 @dataclass(frozen=True, kw_only=True)
 class SegmentData(Dataset):
     columns: tuple[str, ...]  # Every column that any network reads.
-    labels: tuple[int, ...]  # The value of each foreground class in the masks.
-    drawn_plane: int | None  # If set, a mask's empty slices along this RAS axis are unknown.
+    labels: Labels
     optional_cohorts: Mapping[str, tuple[str, ...]]  # The optional inputs that each of these cohorts has.
     saved_teacher: SavedModel | None
 
@@ -60,14 +60,19 @@ def read_data(
         read("the unlabelled cases", settings.unlabelled, [*settings.inputs, *settings.teacher_inputs], None)
     problems.raise_any()
 
-    strata = {row: WITH_LESION if each.labels else EMPTY for row, each in measured.items()}
-    cases = [Case(row, each.signatures, strata[row], bool(each.mask)) for row, each in measured.items()]
-    fingerprint, cohorts = Fingerprint(measured), _cohorts(cases, settings)
     if empty := [column for column in columns if not any(row[column] for row in measured)]:
         raise InputError(f"{settings.table}: no usable row has a scan in column '{empty[0]}'. Fill it in.")
+    fingerprint, masks = Fingerprint(measured), {row: each.mask.contents for row, each in measured.items() if each.mask}
     with error_location(f"{settings.table}, column '{settings.mask}'"):
-        drawn_plane = _drawn_plane(fingerprint, settings.mask_slices)
-        labels = label_values(mask.centroids for mask in fingerprint.masks)
+        options = MaskOptions(**settings.model_dump(include=set(MaskOptions.model_fields)))
+        labels = choose_labels(list(masks.values()), options, settings.table)
+        labels = labels.replace(drawn_plane=_drawn_plane(fingerprint, settings.mask_slices))
+    drawn = {row for row, mask in masks.items() if labels.drawn(mask).any()}
+    if not settings.teacher_inputs:
+        left_out += [LeftOut(row, "the cases", "none of the structures is drawn") for row in masks if row not in drawn]
+    strata = {row: WITH_LESION if row in drawn and labels.classes_in(masks[row]) else EMPTY for row in measured}
+    cases = [Case(row, each.signatures, strata[row], row in drawn) for row, each in measured.items()]
+    cohorts = _cohorts(cases, settings)
 
     notes, optional_cohorts, optional = fingerprint.notes(), {}, settings.optional_inputs
     if all(case.stratum == WITH_LESION for case in cohorts[SCORED]):
@@ -88,7 +93,8 @@ def read_data(
         mask_columns=[settings.mask],
         columns=columns,
         labels=labels,
-        drawn_plane=drawn_plane,
+        summary=list(describe_labels(list(masks.values()), labels)),
+        withheld={*cohorts[SCORED], *cohorts.get(TEACHER_SCORED, [])} - {*cohorts[LABELLED], *cohorts.get(TEACHER, [])},
         optional_cohorts=optional_cohorts,
         saved_teacher=teacher,
     )
@@ -147,14 +153,15 @@ def _drawn_plane(fingerprint: Fingerprint, mask_slices: str | None) -> int | Non
     return None
 
 
-def training_arrays(
-    row: Row, plan: Preprocessing, mask: str | None, labels: Sequence[int], drawn_plane: int | None
-) -> Arrays:
-    """Give what the cache holds of a case: all its scans and any mask, on the plan's grid."""
+def training_arrays(row: Row, plan: Preprocessing, mask: str | None, labels: Labels) -> Arrays:
+    """Give what the cache holds of a case: all its scans and any mask on the plan's grid, and what is drawn in it."""
     case = load_as_planned(row, Columns(tuple(plan.columns), mask, voxelwise=True), plan)
     scans, grid = preprocess(case, plan)
     if not case.mask:
         return {SCANS: scans}
-    if ((classes := to_classes(case.mask, grid, labels, drawn_plane)) == IGNORE).all():
-        raise InputError(f"{row.place(mask)}: the drawn slices fall between the scan's. Draw on the scan's.")
-    return {SCANS: scans, "masks": classes}
+    if ((reference := labels.read(case.mask, grid)).classes == IGNORE).all():
+        raise InputError(
+            f"{row.place(mask)}: no voxel of the scan has a known label. Draw on the scan's own slices, or empty this"
+            " cell."
+        )
+    return {SCANS: scans, "masks": reference.classes, "drawn": reference.drawn}

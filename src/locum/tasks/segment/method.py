@@ -39,12 +39,12 @@ from locum.tasks.segment.data import (
     training_arrays,
 )
 from locum.tasks.segment.predict import predict_probabilities
-from locum.tasks.segment.sampling import PatchSampler, Source, find_modality_swaps
+from locum.tasks.segment.sampling import PatchSampler, Source, find_modality_swaps, swap_candidates
 from locum.tasks.stages import Arm, SavedNetwork, Stage, StageContext, default_epochs
 from locum.training.augmentation import fade_lesions, random_patch_affine, random_patch_intensity
 from locum.training.config import Schedule
 from locum.training.loop import Batch, OptimizerSpec, TrainSpec
-from locum.training.losses import dice_ce_loss
+from locum.training.losses import dice_ce_loss, marginal_loss
 from locum.training.weights import Weights, initialiser, load_pretrained, read_weights, safetensors_bytes
 
 TRANSFERS = {  # The paper's five variants, by the layers that they match.
@@ -76,7 +76,7 @@ def build_segmenter(config: SegmentConfig, weights: Weights | None = None) -> Se
     else:
         encoder = PlainEncoder(sum(channels), plan.width, plan.levels, patch.is_3d)
     light_width = plan.decoder_width if is_light else None
-    unet = UNet(encoder, len(config.labels) + 1, is_3d=patch.is_3d, light_width=light_width)
+    unet = UNet(encoder, len(config.labels.classes) + 1, is_3d=patch.is_3d, light_width=light_width)
     if unet.head.get_parameter("weight").shape[1] < plan.narrow_below:
         by_class = unet.head.get_parameter("bias").detach().view(-1, encoder.first_stride**2)
         by_class[0], by_class[1:] = 0, plan.foreground_logit
@@ -103,6 +103,13 @@ def transferred_layers(transfer: str, levels: int) -> tuple[int, ...]:
     return tuple(range(2 * levels - 1)[first:end])
 
 
+def mask_loss(logits: Tensor, batch: Batch) -> Tensor:
+    """Give Dice + cross-entropy. A batch has `members` and `drawn` if structures overlap, or some are undrawn."""
+    if "members" in batch:
+        return marginal_loss(logits, batch["labels"], batch["members"], batch["drawn"])
+    return dice_ce_loss(logits, batch["labels"])
+
+
 def transfer_loss(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
     """Give the cross-entropy between the logits, which come first, plus the mean squared error of each other layer."""
     entropy = -(teacher[0].float().softmax(dim=1) * student[0].float().log_softmax(dim=1)).sum(dim=1).mean()
@@ -126,7 +133,7 @@ class DistillationLoss:
 
     def __call__(self, network: nn.Module, batch: Batch, done: float) -> Tensor:
         outputs = network(batch["scans"], self.layers)
-        loss = dice_ce_loss(outputs[0], batch["labels"])
+        loss = mask_loss(outputs[0], batch)
         taught = batch["has_teacher"] & (batch["has_teacher"].cumsum(0) <= self.share * len(batch["has_teacher"]))
         if taught.any():
             theirs = self.teacher(resized(batch["teacher_scans"][taught], self.teacher_size), self.layers)
@@ -136,13 +143,23 @@ class DistillationLoss:
 
 
 def supervised_loss(network: nn.Module, batch: Batch, done: float) -> Tensor:
-    return dice_ce_loss(network(batch["scans"])[0], batch["labels"])
+    return mask_loss(network(batch["scans"])[0], batch)
 
 
 def train_spec(
-    context: StageContext, plan: SegmentPlan, config: SegmentConfig, teacher: SegmentConfig | None, transfer: str | None
+    context: StageContext,
+    plan: SegmentPlan,
+    config: SegmentConfig,
+    teacher: SegmentConfig | None = None,
+    transfer: str | None = None,
+    swap_from: Sequence[str] = (),
 ) -> TrainSpec:
-    """Train the network of `config`. A `teacher` gives pseudo-labels and, with a `transfer`, soft targets too."""
+    """Train the network of `config`.
+
+    Args:
+        teacher: The model that gives pseudo-labels and, with a `transfer`, soft targets too.
+        swap_from: The columns that may be swapped in for the network's own, as augmentation.
+    """
     segmenter, cache, masks, sampling = context.network, context.cache, context.cache.part("masks"), plan.sampling
     labelled = next(iter(context.cases.values()))
     sources = [Source(labelled, masks, 1)]
@@ -154,16 +171,19 @@ def train_spec(
         sources.append(Source(unlabelled, _pseudo_labels(context, plan, teacher), share))
 
     own, cached, distillation = config.preprocessing, plan.preprocessing, plan.distillation
-    loss, theirs, swaps, swap_probability = None, list[str](), dict[str, str](), 0.0
+    loss, theirs, swaps, swap_probability = None, list(swap_from), dict[str, str](), 0.0
     if teacher and transfer and distillation:
         frozen, theirs = context.teacher.eval().requires_grad_(False), teacher.preprocessing.columns
         layers = transferred_layers(transfer, len(frozen.unet.encoder.widths))
         share = 1 if transfer in TRANSFERS else distillation.batch_share
         loss = DistillationLoss(frozen.unet, frozen.upscaled(plan.patch.size[1:]), layers, distillation.weight, share)
-        if transfer not in TRANSFERS and (swap_probability := distillation.swap_probability):
-            swaps = find_modality_swaps(own.columns, theirs, labelled, cached, cache, distillation)
+    if swap_from and distillation:
+        swaps = find_modality_swaps(own.columns, swap_from, labelled, cached, cache, distillation)
+        swap_probability = distillation.swap_probability
 
-    sampler = PatchSampler(cache, sources, plan, len(config.labels))
+    members, classes = config.labels.members, len(config.labels.classes)
+    sampler = PatchSampler(cache, sources, plan, members)
+    is_marginal = sampler.has_undrawn or members[1:].sum() > classes
     student_channels, teacher_channels = cached.channels_of(own.columns), cached.channels_of(theirs)
     channels = list(dict.fromkeys(student_channels + teacher_channels))
     dropout = [sampling.optional_dropout * (column in config.optional) for column in own.columns]
@@ -193,7 +213,7 @@ def train_spec(
             part for part in (slice(len(student_channels)), slice(len(student_channels), None)) if channels[part]
         ):
             kept = [cached.channels[channel].keeps_scale for channel in channels[part]]
-            faded = fade_lesions(scans[:, part], labels, len(config.labels), kept, how.fade_probability, how.max_fading)
+            faded = fade_lesions(scans[:, part], labels, classes, kept, how.fade_probability, how.max_fading)
             varied.append(random_patch_intensity(faded, how, kept))
         scans = torch.cat(varied, dim=1)
         return {
@@ -201,11 +221,11 @@ def train_spec(
             "labels": labels,
             "teacher_scans": scans[:, [channels.index(channel) for channel in teacher_channels]],
             "has_teacher": drawn["has_teacher"],
-        }
+        } | ({"members": torch.from_numpy(members).to(scans.device), "drawn": drawn["drawn"]} if is_marginal else {})
 
     notes = [
-        f"In folds where the two looked alike around lesions, the student got '{other}' in place of '{column}' in"
-        f" {swap_probability:.0%} of its training patches."
+        f"In folds where the two looked alike around lesions, the student and the control got '{other}' in place of"
+        f" '{column}' in {swap_probability:.0%} of their training patches."
         for column, other in swaps.items()
     ]
     optimizer = OptimizerSpec(segmenter.unet, loss or supervised_loss, context.schedule)
@@ -218,13 +238,14 @@ def _pseudo_labels(context: StageContext, plan: SegmentPlan, teacher: SegmentCon
     cache, channels = context.cache, plan.preprocessing.channels_of(teacher.preprocessing.columns)
     masks = (cache.part("masks")[case] for case in context.cases[LABELLED])
     min_kept = plan.distillation.pseudo_label_min_kept
-    rules = strictest_safe_rules(masks, len(teacher.labels), plan.postprocessing, min_kept)
+    rules = strictest_safe_rules(masks, members := teacher.labels.members, plan.postprocessing, min_kept)
     point = OperatingPoint(threshold=plan.distillation.pseudo_label_threshold, rules=rules)
     key = [sha256(safetensors_bytes(context.teacher.state_dict())).hexdigest(), teacher, plan.postprocessing, point]
 
     def label(case: Case) -> dict[str, np.ndarray]:
         probabilities = predict_probabilities([as_function(context.teacher)], cache[case][channels], teacher)
-        return {"labels": ProbabilityMap.of(probabilities, plan.postprocessing).mask(point)}
+        classes = ProbabilityMap.of(probabilities, plan.postprocessing, members).mask(point)
+        return {"labels": classes, "drawn": np.ones(members.shape[1], bool)}
 
     recipes = {case: Recipe([cache.entry(case).name, *key], label) for case in context.cases[PSEUDO_LABELLED]}
     labels = Cache(cache.folder, cache.contents, recipes, "labels")
@@ -253,27 +274,28 @@ def plan_schedules(
 
 
 def experiment(settings: SegmentSettings, data: SegmentData, plan: SegmentPlan) -> Experiment:
-    """Define the teacher, the baseline, the student, the self-training control and the paper's five variants."""
+    """Define the teacher, the baseline, the student, the control and the paper's five variants."""
 
     def model(network: SegmentNetwork, required: list[str], optional: list[str]) -> SegmentConfig:
         preprocessing = plan.preprocessing.only(required + optional)
         shared = {name: getattr(plan, name) for name in ("patch", "sliding_window", "postprocessing")}
-        masks = {"mask": settings.mask, "labels": data.labels, "drawn_plane": data.drawn_plane}
+        masks = {"mask": settings.mask, "labels": data.labels}
         optional = preprocessing.columns[len(required) :]
         return SegmentConfig(preprocessing=preprocessing, network=network, optional=optional, **masks, **shared)
 
     def recipe(case: Case) -> Recipe:
         mask = settings.mask if case.has_reference else None
-        return Recipe.of("segment", training_arrays, plan.preprocessing, mask, data.labels, data.drawn_plane)
+        return Recipe.of("segment", training_arrays, plan.preprocessing, mask, data.labels)
 
     student = model(plan.network, settings.inputs, settings.optional_inputs)
     network = initialiser(partial(build_segmenter, student), plan.network.weights, "--weights")
-    spec = partial(train_spec, plan=plan, config=student, teacher=None, transfer=None)
+    spec = partial(train_spec, plan=plan, config=student)
     supervised = Stage("supervised", "baseline", "student", (LABELLED,), plan.schedule, network, spec)
+    is_sparse = data.labels.drawn_plane is not None
     methods = (
         f"Scans were {'registered rigidly to the first, ' * plan.preprocessing.registration.enabled}resampled to one"
         f" spacing and normalised. A U-Net that read {quoted_list(student.preprocessing.columns)} was trained on"
-        f" augmented patches with Dice plus cross-entropy{'' if data.drawn_plane is None else ' on the drawn slices'},"
+        f" augmented patches with Dice plus cross-entropy{' on the drawn slices' * is_sparse},"
         " and its last weights were kept."
     ) + " Each fold's thresholds and rule for components came from the other folds' predictions." * (settings.folds > 1)
     infer = partial(_infer_without, student.optional)
@@ -303,6 +325,9 @@ def experiment(settings: SegmentSettings, data: SegmentData, plan: SegmentPlan) 
             f"The teacher read {quoted_list(settings.teacher_inputs)}, and was trained anew in each fold.",
         )
     has_unlabelled, weight = bool(data.cohorts[PSEUDO_LABELLED]), plan.distillation.weight
+    theirs = teacher.preprocessing.columns
+    swaps = plan.distillation.swap_probability and plan.distillation.transfer not in TRANSFERS
+    swap_from = theirs if swaps and swap_candidates(student.preprocessing.columns, theirs, plan.preprocessing) else []
 
     def distilled(transfer: str) -> Stage:
         label, what = "student", "the frozen teacher's output"
@@ -310,7 +335,7 @@ def experiment(settings: SegmentSettings, data: SegmentData, plan: SegmentPlan) 
             label, what = f"student with transfer {transfer.upper()}", f"{TRANSFERS[transfer]} of the frozen teacher"
         text = f"The {label} added {weight:g} times a loss that matched {what}, on the same augmented patch."
         text += " The teacher also labelled the cases that had no mask." * has_unlabelled
-        taught = partial(spec, teacher=teacher, transfer=transfer)
+        taught = partial(spec, teacher=teacher, transfer=transfer, swap_from=[] if transfer in TRANSFERS else swap_from)
         name = transfer if transfer in TRANSFERS else "distil"
         cohorts = LABELLED, PSEUDO_LABELLED
         return Stage(name, label, "student", cohorts, plan.schedule, network, taught, text, teacher=source)
@@ -323,13 +348,8 @@ def experiment(settings: SegmentSettings, data: SegmentData, plan: SegmentPlan) 
         baseline,
         *_with_optional_inputs(main, data),
     ]
-    if has_unlabelled:
-        text = "The control was trained on the baseline's pseudo-labels in place of the teacher's."
-        cohorts, taught = (LABELLED, PSEUDO_LABELLED), partial(spec, teacher=student)
-        stage = replace(supervised, name="self_train", label="self-training control", cohorts=cohorts)
-        stage = replace(stage, train_spec=taught, methods=text, teacher=supervised)
-        text = "Trained on reference masks and the baseline's pseudo-labels."
-        arms.append(replace(baseline, name="control", description=text, stage=stage))
+    if has_unlabelled or swap_from:
+        arms.append(_control(baseline, student if has_unlabelled else None, swap_from))
     for name, layers in TRANSFERS.items():
         text = f"The student, distilled on {layers}."
         arms.append(replace(baseline, name=name, description=text, stage=distilled(name), by_default=False))
@@ -338,6 +358,20 @@ def experiment(settings: SegmentSettings, data: SegmentData, plan: SegmentPlan) 
         if asked & {"all", *TRANSFERS.keys() - {"m1"}}:
             raise InputError("The student matches the teacher's layers, so both need one kind of encoder. Name one.")
     return Experiment(data=data, arms=arms, recipe=recipe, methods=methods)
+
+
+def _control(baseline: Arm, labeller: SegmentConfig | None, swap_from: Sequence[str]) -> Arm:
+    """Give the baseline all that the student has and that needs no teacher: pseudo-labels, and swapped sequences."""
+    stage = baseline.stage
+    assert isinstance(stage, Stage)
+    extras = ["the baseline's own pseudo-labels"] * bool(labeller) + ["the student's modality swaps"] * bool(swap_from)
+    spec = partial(stage.train_spec, teacher=labeller, swap_from=swap_from)  # type: ignore[call-arg]
+    text = f"The control had {' and '.join(extras)}, but no teacher."
+    control = replace(stage, name="control", label="control", train_spec=spec, methods=text)
+    if labeller:
+        control = replace(control, cohorts=(LABELLED, PSEUDO_LABELLED), teacher=stage)
+    text = f"Trained on reference masks, with {' and '.join(extras)}."
+    return replace(baseline, name="control", description=text, stage=control)
 
 
 def _with_optional_inputs(arm: Arm, data: SegmentData) -> list[Arm]:

@@ -6,10 +6,11 @@ from itertools import product
 
 import numpy as np
 
-from locum.errors import InputError, error_location
+from locum.errors import InputError, error_location, quoted_list
 from locum.images.patches import SIDE_MULTIPLE, round_up_side
+from locum.images.structures import structure_key
 from locum.inference.config import Postprocessing, SlidingWindow
-from locum.preprocessing.labels import BINARY
+from locum.preprocessing.labels import Labels, Structure
 from locum.preprocessing.plan import FixedSpacing, Preprocessing, Registration
 from locum.preprocessing.planner import Choice, Planner, because
 from locum.preprocessing.rules import plan_fixed_spacing, plan_inputs, plan_sector
@@ -33,21 +34,21 @@ def make_plan(settings: SegmentSettings, data: SegmentData, planner: Planner) ->
     teachers = data.saved_teacher.config.preprocessing.inputs if data.saved_teacher else None
     inputs = plan_inputs(own, fingerprint, data.columns, "median_tissue", teachers)
     given = {"spacing": own.option("spacing")}
-    if data.drawn_plane is not None:
-        given["plane"] = Choice(data.drawn_plane, "The masks were drawn in this plane.")
+    if data.labels.drawn_plane is not None:
+        given["plane"] = Choice(data.labels.drawn_plane, "The masks were drawn in this plane.")
     patch_choices: dict[str, Choice | None] = {}
     if data.saved_teacher:  # Both networks see the same patches, so they need the same grid.
         theirs, why = data.saved_teacher.config, "The saved teacher has this."
         grid = theirs.preprocessing.grid
         spacing = fingerprint.median_spacing(grid.plane) and grid.spacing
         given |= because(why, plane=grid.plane, spacing=spacing, side=grid.side)
-        given |= because(why, slices=grid.slices) if data.drawn_plane is None else {}
+        given |= because(why, slices=grid.slices) if data.labels.drawn_plane is None else {}
         patch_choices |= because(why, **dict(theirs.patch))
 
     grid = plan_fixed_spacing(own, fingerprint, **given)
     shape = fingerprint.median_shape(grid.plane, grid.spacing)
     patch = _patch(planner["patch"], grid, shape, data, device, patch_choices)
-    if grid.plane is not None and data.drawn_plane is None and "slices" not in given:
+    if grid.plane is not None and data.labels.drawn_plane is None and "slices" not in given:
         resampled = Choice("resampled", "A 3D network, or a given --spacing, needs even slices.")
         kept = Choice("kept if near", "Interpolating thick slices only blurs them.")
         is_even = patch.is_3d or settings.spacing
@@ -68,7 +69,7 @@ def make_plan(settings: SegmentSettings, data: SegmentData, planner: Planner) ->
     present = planner.option("always_present")
     faint = {name: replace(present, value=value) for name, value in ALWAYS_PRESENT.items() if present and present.value}
     flip_tta = Choice(augmentation.flip, "A scan is flipped only if training did so.", is_fixed=not augmentation.flip)
-    voxels = np.prod(shape if grid.plane is not None and data.drawn_plane is None else shape[1:])
+    voxels = np.prod(shape if grid.plane is not None and data.labels.drawn_plane is None else shape[1:])
     return planner.build(
         SegmentPlan,
         preprocessing=preprocessing,
@@ -93,7 +94,7 @@ def _patch(
     is_even = grid.spacing and grid.spacing[0] <= MAX_3D_ANISOTROPY * grid.spacing[1] and shape[0] >= MIN_3D_SLICES
     if grid.plane is None or planner.is_paper:
         derived = Choice("2d", "The paper preset." if planner.is_paper else "The scans are 2D images.")
-    elif device == "gpu" and is_even and data.drawn_plane is None:
+    elif device == "gpu" and is_even and data.labels.drawn_plane is None:
         derived = Choice("3d", "The voxels are nearly isotropic, and there is a GPU.")
     else:
         derived = Choice("slices", "3D needs a GPU, nearly isotropic voxels and complete masks.")
@@ -146,21 +147,25 @@ def _flip(data: SegmentData, grid: FixedSpacing) -> Choice:
     for row in dict.fromkeys(case.row for name in (LABELLED, TEACHER) for case in data.cohorts.get(name, [])):
         case = data.fingerprint.cases[row]
         assert case.mask
-        region, is_one = case.regions[grid.plane], len(data.labels) == 1
-        labels = {f"label {data.labels[0] if is_one else value}": at for value, at in case.mask.centroids.items()}
+        region, mask, labels = case.regions[grid.plane], case.mask, {}
+        for each in data.labels.structures:
+            if values := [value for value in mask.voxels if each.holds(value, mask.contents)]:
+                weights = [mask.voxels[value] for value in values]
+                labels[each.title] = np.average([mask.centroids[value] for value in values], 0, weights)
         origins = {"the body": case.mask.body_centre, "the scan": region.centre} | labels
         for (label, centroid), (other, origin) in product(labels.items(), origins.items()):
             offsets[label, other].append(2 * (centroid - origin) @ region.directions[:, 2] / region.extent[2])
     for (label, other), own in offsets.items():
         if max(np.mean(np.array(own) > OFF_CENTRE), np.mean(np.array(own) < -OFF_CENTRE)) >= ONE_SIDED:
-            return Choice(False, f"{label.capitalize()} keeps to one side of {other}.")
+            return Choice(False, f"{label[0].upper()}{label[1:]} keeps to one side of {other}.")
     return Choice(True, "No label keeps to one side.")
 
 
 def _fading(data: SegmentData, preprocessing: Preprocessing) -> Choice | None:
     if all(each.keeps_scale for each in preprocessing.inputs.values()):
         return Choice(0.0, "The values are measurements, and must keep their scale.")
-    return Choice(0.0, "Several labels may be told apart by their contrast.") if len(data.labels) > 1 else None
+    is_several = len(data.labels.classes) > 1
+    return Choice(0.0, "Several labels may be told apart by their contrast.") if is_several else None
 
 
 def _require_fitting_teacher(ours: Preprocessing, patch: Patch, data: SegmentData) -> None:
@@ -169,10 +174,20 @@ def _require_fitting_teacher(ours: Preprocessing, patch: Patch, data: SegmentDat
     plans = ours, theirs.preprocessing
     kinds = [[(each.kind, each.channels, each.normalisation) for each in plan.channels] for plan in plans]
     is_alike = kinds[0] == kinds[1] and (patch.is_3d, patch.neighbours) == (theirs.patch.is_3d, theirs.patch.neighbours)
-    if not is_alike or data.drawn_plane not in (None, theirs.preprocessing.grid.plane):
+    if not is_alike or data.labels.drawn_plane not in (None, theirs.preprocessing.grid.plane):
         raise InputError("it was trained on another kind of scan, or another plane. Give a teacher for these scans.")
-    if data.labels != theirs.labels and not all(
-        len(each) == 1 and each[0] in BINARY for each in (data.labels, theirs.labels)
-    ):
-        known, given = list(theirs.labels), list(data.labels)
-        raise InputError(f"it knows the labels {known}, and these masks have {given}. Relabel them.")
+    if not _same_classes(data.labels, theirs.labels):
+        known, given = (quoted_list(each.name for each in labels.structures) for labels in (theirs.labels, data.labels))
+        raise InputError(
+            f"it knows the labels {known}, and these masks have {given}. They must have the same order and overlaps:"
+            " see --labels and --structures."
+        )
+
+
+def _same_classes(ours: Labels, theirs: Labels) -> bool:
+    def is_same(one: Structure, other: Structure) -> bool:
+        if not (one.name.isdecimal() or other.name.isdecimal()):
+            return structure_key(one.name) == structure_key(other.name)
+        return [label.values for label in one.labels] == [label.values for label in other.labels]
+
+    return ours.classes == theirs.classes and all(map(is_same, ours.structures, theirs.structures))
