@@ -11,7 +11,7 @@ import nibabel
 import numpy as np
 import pytest
 from dicom_files import export, slices
-from helpers import read_rows, write_rows
+from helpers import read_rows, saved, write_rows
 
 import locum
 from locum.cli.app import main
@@ -61,6 +61,13 @@ def files(tmp_path_factory):
         }
     for name in ("cases", "mri", "ages"):
         write_rows(folder / f"{name}.csv", rows[:8])
+    for row in rows[:4]:
+        mask = nibabel.load(folder / row["mask"])
+        labels = np.asarray(mask.dataobj) * (1 + np.indices(mask.shape)[2] % 2)
+        saved(folder / f"{row['case']}-organs.nii", labels.astype(np.uint8), mask.affine)
+    write_rows(
+        folder / "organs.csv", [row | {"t2": row["t1"], "mask": f"{row['case']}-organs.nii"} for row in rows[:4]]
+    )
     for name in ("new-cases", "other-hospital", "research", "unlabelled"):
         write_rows(folder / f"{name}.csv", rows[8:])
     shutil.copy(folder / rows[9]["t1"], folder / "scan.nii.gz")

@@ -323,7 +323,7 @@ def test_only_a_sequence_that_shows_the_lesion_alike_is_swapped_in(heads, tmp_pa
     given |= {"inputs": "flair", "teacher_inputs": "flair,opposite,twin"}
     opened = open_study("segment", SegmentSettings.gather(QUICK | given), Progress())
     prepare_study(opened, 0, Progress())
-    stage, split = opened.arms[-1].stage, opened.splits.all[0]
+    stage, split = opened.arms[2].stage, opened.splits.all[0]
     teacher = {stage.teacher: opened.begin(stage.teacher, split, 1, {}).spec.result}
     spec = opened.begin(stage, split, 1, teacher).spec
     shown = np.concatenate([spec.draw(np.random.default_rng(seed))["shown"][:, 0] for seed in range(20)])

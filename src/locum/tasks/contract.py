@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from locum.cohort.patients import Case
     from locum.cohort.table import LeftOut, Row
     from locum.errors import Problems
-    from locum.evidence.estimates import Results
+    from locum.evidence.estimates import Outcomes, Results
     from locum.images.scan import Scan
     from locum.inference.sliding_window import Network
     from locum.preprocessing.fingerprint import Fingerprint
@@ -214,6 +214,17 @@ class Predictor(ABC):
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class ExternalPredictions:
+    """Another tool's predictions, with the cases of the finished run that `locum compare` scores them on."""
+
+    path: Path
+    options: Mapping[str, Any]  # As for `ModelConfig.for_table`.
+    table: Path
+    cases: Sequence[str]
+    baseline: Outcomes  # Those of the run's main arm, on these cases.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     """A record of the functions that make up a task. `Any` stands for the task's own subclass of the record named."""
@@ -228,6 +239,7 @@ class Task:
     predictor: Callable[[Any], Predictor]  # From a config.
     scorer: Callable[[Any, Sequence[Case]], Scorer]  # From a config, and the cases that will be scored.
     write_demo: Callable[[Path], tuple[Json, Path]] | None = None  # Gives a study's settings, and a table to predict.
+    score_external: Callable[[Any, ExternalPredictions, Progress], list[Results]] | None = None  # For each repeat.
     helper: str = "teacher"  # The verdict's word for what the student has and the baseline lacks.
     ensembles: bool = True  # Whether the folds' networks can be averaged. If not, only the first fold's is saved.
 

@@ -50,7 +50,7 @@ class AnomalyScorer(Scorer):
         return OperatingPoint(threshold=choose_threshold(outputs or [], self._plan))
 
     def results(self, cases: Sequence[Case], outputs: Sequence[ThresholdSweep], operating_point: Any) -> Results:
-        at = int(np.abs(np.subtract(self._plan.thresholds, operating_point.threshold)).argmin())
+        at = self._index(operating_point)
         lesions, found = np.array([each.lesions for each in outputs]), np.array([each.found for each in outputs])
         false = np.array([each.false for each in outputs])
         columns = {
@@ -64,6 +64,12 @@ class AnomalyScorer(Scorer):
         for number, size in enumerate(SIZES):
             columns |= {f"lesions_{size}": lesions[:, number], f"found_{size}": found[:, at, number]}
         return columns | {"weight": patient_weights(cases), "found_curve": found.sum(axis=2), "false_curve": false}
+
+    def mask(self, output: ThresholdSweep, operating_point: OperatingPoint) -> np.ndarray:
+        return output.mask(self._index(operating_point)).view(np.uint8)
+
+    def _index(self, point: OperatingPoint) -> int:
+        return int(np.abs(np.subtract(self._plan.thresholds, point.threshold)).argmin())
 
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
         weights = weights * results["weight"]

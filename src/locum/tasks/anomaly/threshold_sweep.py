@@ -1,5 +1,6 @@
 """Counts what a score map finds at every threshold, and chooses the threshold from the counts of held-out cases."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ class ThresholdSweep:
     false_on_healthy: np.ndarray  # The same, from knowing only which slices are healthy.
     healthy_share: float  # The share of the region that lies in healthy slices.
     average_precision: float
+    levels: bytes  # How many thresholds each voxel exceeds, compressed.
+    shape: tuple[int, ...]
 
     @classmethod
     def of(
@@ -53,7 +56,12 @@ class ThresholdSweep:
             rows.append((matched.found @ by_size, overlap, false, (mostly_healthy.sum(), on_healthy.sum() / searched)))
         found, dices, falses, false_on_healthy = map(np.array, zip(*rows, strict=True))
         share, precision = (healthy & region).sum() / searched, voxel_average_precision(score, reference)
-        return cls(by_size.sum(axis=0), found, dices, falses, false_on_healthy, share, precision)
+        packed = zlib.compress(levels.tobytes(), 1)
+        return cls(by_size.sum(axis=0), found, dices, falses, false_on_healthy, share, precision, packed, score.shape)
+
+    def mask(self, at: int) -> np.ndarray:
+        """Give the mask at the threshold with this index."""
+        return np.frombuffer(zlib.decompress(self.levels), np.uint8).reshape(self.shape) >= len(self.found) - at
 
 
 def _union(one: tuple[slice, ...] | None, other: tuple[slice, ...] | None) -> tuple[slice, ...] | None:

@@ -13,5 +13,6 @@ TASK = Task(
     network=lazy(__name__, "method.build_classifier"),
     predictor=lazy(__name__, "predict.ClassifyPredictor"),
     scorer=lazy(__name__, "metrics.ClassifyScorer"),
+    score_external=lazy(__name__, "external.score_table"),
     write_demo=lazy(__name__, "demo.write_demo"),
 )

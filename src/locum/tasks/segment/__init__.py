@@ -13,5 +13,6 @@ TASK = Task(
     network=lazy(__name__, "method.build_segmenter"),
     predictor=lazy(__name__, "predict.SegmentPredictor"),
     scorer=lazy(__name__, "metrics.SegmentScorer"),
+    score_external=lazy(__name__, "external.score_masks"),
     write_demo=lazy(__name__, "demo.write_demo"),
 )

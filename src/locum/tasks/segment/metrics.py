@@ -53,7 +53,8 @@ class Output:
     threshold_sweep: np.ndarray
     voxel_size: float
     healthy: Strength | None  # Of what was found in a healthy scan, or in the slabs of it that are far from any lesion.
-    members: np.ndarray  # Those of the reference.
+    members: np.ndarray  # Classes × structures, as in `Labels`.
+    reference_members: np.ndarray
     drawn: np.ndarray
 
     @classmethod
@@ -66,13 +67,14 @@ class Output:
         axis = (is_slices if is_slices.any() and config.labels.drawn_plane is None else in_plane).argmax()
         healthy = found.healthy_strength(reference.classes, int(axis)) if reference.drawn.all() else None
         sweep = found.threshold_sweep(reference.classes, reference.members, reference.drawn)
+        tables = found.members, reference.members, reference.drawn
         packed, grid, size = zlib.compress(maps.tobytes(), 1), Grid.of(scan), volume_ml(1, scan)
-        return cls(packed, grid, scan.in_mm, size, sweep, found.voxel_size, healthy, reference.members, reference.drawn)
+        return cls(packed, grid, scan.in_mm, size, sweep, found.voxel_size, healthy, *tables)
 
     def unpacked(self, config: SegmentConfig) -> tuple[ProbabilityMap, Reference]:
         maps = np.frombuffer(zlib.decompress(self.packed), np.uint8).reshape(4, *self.grid.shape)
-        found = ProbabilityMap(maps[0], maps[1], maps[2], config.postprocessing, config.labels.members, self.voxel_size)
-        return found, Reference(maps[3], self.members, self.drawn)
+        found = ProbabilityMap(maps[0], maps[1], maps[2], config.postprocessing, self.members, self.voxel_size)
+        return found, Reference(maps[3], self.reference_members, self.drawn)
 
 
 class SegmentScorer(Scorer):
@@ -133,7 +135,7 @@ class SegmentScorer(Scorer):
         unknown = {"hd95": np.nan, "surface_dice": np.nan} if self._in_mm and not output.in_mm else {}
 
         def pair(structures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            maps = (classes, labels.members), (reference.classes, reference.members)
+            maps = (classes, output.members), (reference.classes, reference.members)
             predicted, truth = (in_structure(each, members[:, structures]) for each, members in maps)
             return predicted, truth
 
@@ -175,7 +177,8 @@ class SegmentScorer(Scorer):
         shares, dice = np.linspace(0, 1, 51), results["dice"]
         by_uncertainty = dice[np.argsort(-results["uncertainty"], kind="stable")]
         rest = np.array([by_uncertainty[int(share * len(dice)) :].mean() for share in shares[:41]])
-        return {SPREAD: (shares, np.quantile(dice, shares)), REVIEW: (shares[:41], rest)}
+        review = {REVIEW: (shares[:41], rest)} if np.isfinite(results["uncertainty"]).all() else {}
+        return {SPREAD: (shares, np.quantile(dice, shares))} | review
 
     def errors(self, results: Results) -> np.ndarray:
         return 1 - results["dice"]
