@@ -26,6 +26,7 @@ class Scan:
     frames: tuple[Any, ...] = ()  # Each slice's source DICOM frame, so that a DICOM SEG can refer to it.
     sector: np.ndarray | None = None  # The ultrasound sector's mask, if a wide border around it was blanked.
     notices: tuple[str, ...] = ()  # Assumptions and corrections made while reading the file.
+    has_position: bool = True  # False if a volume's file does not state its position and orientation.
 
     def tag(self, name: str) -> str:
         """Return one of the series' DICOM tags, or an empty string if there is none."""

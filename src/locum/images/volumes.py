@@ -1,6 +1,7 @@
 """Reading of NIfTI, NRRD and MHA volumes."""
 
 import math
+import re
 from pathlib import Path
 
 import nibabel
@@ -15,6 +16,11 @@ from locum.images.scan import LPS_TO_RAS, Scan
 MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
 QFORM_SFORM_TOLERANCE_MM = 0.1
 MAX_VOLUMES = 32_767  # NIfTI-1's own limit.
+MAX_TEXT_HEADER_BYTES = 65_536
+# ITK fills in a position that the header lacks, and does not say so. These are NRRD's and MetaImage's fields for one.
+POSITION_FIELD = re.compile(
+    rb"^(space (origin|directions):|(Offset|Origin|Position|TransformMatrix|Rotation|Orientation) *=)", re.MULTILINE
+)
 
 
 def read_nifti(path: Path, choice: Choice) -> Scan:
@@ -35,7 +41,9 @@ def read_nifti(path: Path, choice: Choice) -> Scan:
         if np.abs((affine - to_mm @ header.get_qform()) @ corners).max() > QFORM_SFORM_TOLERANCE_MM:
             notices.append("its qform and sform disagree; the sform was used")
     in_mm = unit != "unknown" or not np.allclose(nibabel.affines.voxel_sizes(affine), 1)
-    return Scan("volume", checked_volume(path, array, affine), affine, in_mm, header, notices=tuple(notices))
+    has_position = bool(header["qform_code"] or header["sform_code"])
+    array = checked_volume(path, array, affine)
+    return Scan("volume", array, affine, in_mm, header, notices=tuple(notices), has_position=has_position)
 
 
 def read_itk(path: Path, choice: Choice) -> Scan:
@@ -60,7 +68,10 @@ def read_itk(path: Path, choice: Choice) -> Scan:
     to_lps = np.eye(4)
     to_lps[:axes, :axes] = (np.reshape(image.GetDirection(), (len(size), -1)) * image.GetSpacing())[:axes, :axes]
     to_lps[:axes, 3] = image.GetOrigin()[:axes]
-    return Scan("volume", checked_volume(path, array, to_lps), LPS_TO_RAS @ to_lps, in_mm=True)
+    with path.open("rb") as stream:
+        has_position = bool(POSITION_FIELD.search(stream.read(MAX_TEXT_HEADER_BYTES)))
+    array = checked_volume(path, array, to_lps)
+    return Scan("volume", array, LPS_TO_RAS @ to_lps, in_mm=True, has_position=has_position)
 
 
 def checked_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> np.ndarray:
