@@ -50,6 +50,18 @@ def test_everyday_variants_match(tmp_path, variant):
     assert_clean(table_of(tmp_path, VARIANTS[variant]), tmp_path)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_what_excel_saves_on_windows_matches(tmp_path, encoding):
+    assert_clean(table_of(tmp_path, VARIANTS["windows"].encode(encoding)), tmp_path)
+
+
+@pytest.mark.parametrize("note", ["→", "✓", "ª", "北京", "Süd"])
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path, note):
+    assert (
+        table_of(tmp_path, f"case;scan;note\nc0;scans/0.nii.gz;{note}\nc1;scans/1.nii.gz;x\n").rows[0]["note"] == note
+    )
+
+
 def test_a_workbook_matches(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Notes"])
@@ -69,7 +81,7 @@ def test_a_workbook_matches(tmp_path):
         ("case,mri\n1,a\n\n1,b\n", r"row 4 \(case 1\) has the same name as row 2"),
         ("case,mri\n,a\n", "row 2 has no name"),
         ("case,mri\n1,a,b\n", "more cells than the header"),
-        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (bytes(range(128, 256)), "not UTF-8"),
     ],
 )
 def test_ambiguous_tables_name_the_cause(tmp_path, text, cause):

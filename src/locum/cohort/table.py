@@ -10,11 +10,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import charset_normalizer
+
 from locum.cohort.datasets import TEST_IMAGES, dataset_lines, find_dataset_json
 from locum.cohort.ids import id_column
 from locum.errors import InputError, Problems, error_location, quoted_list, suggestion
 
 SEPARATORS = ",;\t|"
+# What Excel writes. With every encoding allowed, a table's few accents are mostly taken for another alphabet's.
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 Line = tuple[int, list[str]]  # The row number, and the cells.
 
 
@@ -178,11 +182,16 @@ def _lines_from_header(lines: list[list[str]], key: str) -> list[Line]:
 
 def _parse_csv(path: Path) -> list[list[list[str]]]:
     """Parse the text once with each separator. Only the right one yields the header."""
+    remedy = "Save it as 'CSV UTF-8' or as XLSX."
+    readings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False)
+    # The library's own ranking can put Windows-1252 above valid UTF-8.
+    if (text := min(readings, key=lambda each: ENCODINGS.index(each.encoding), default=None)) is None:
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Western European text. {remedy}")
+    lines = io.StringIO(str(text), newline=None).readlines()
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        return [list(csv.reader(io.StringIO(text), delimiter=sep, skipinitialspace=True)) for sep in SEPARATORS]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not UTF-8 text ({error}). Save it as 'CSV UTF-8' or as XLSX.") from error
+        return [list(csv.reader(lines, delimiter=sep, skipinitialspace=True)) for sep in SEPARATORS]
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table ({error}). {remedy}") from error
 
 
 def _parse_xlsx(path: Path) -> list[list[list[str]]]:
