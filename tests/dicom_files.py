@@ -55,7 +55,12 @@ def enhanced(frames):
     own = {
         "PlanePositionSequence": ["ImagePositionPatient"],
         "PixelValueTransformationSequence": ["RescaleSlope", "RescaleIntercept"],
-        "FrameContentSequence": ["TemporalPositionIndex"],
+        "FrameContentSequence": [
+            "TemporalPositionIndex",
+            "StackID",
+            "FrameAcquisitionDateTime",
+            "DimensionIndexValues",
+        ],
     }
     shared = {
         "PlaneOrientationSequence": ["ImageOrientationPatient"],

@@ -21,7 +21,7 @@ from locum.errors import InputError, Problems, StorageError
 from locum.files import OWNER_ONLY, file_lock, handle_write_errors
 from locum.progress import Progress
 
-PREPROCESSING_VERSION = 2  # Raise it whenever the same plan would give other arrays, or stale ones will be served.
+PREPROCESSING_VERSION = 3  # Raise it whenever the same plan would give other arrays, or stale ones will be served.
 SCANS = "scans"
 CHECKSUMS = "checksums.json"  # It is written last, and its modification time is the entry's last use.
 ENTRIES = "/".join("[0-9a-f]" * digits for digits in (2, 30))

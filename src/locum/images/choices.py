@@ -20,13 +20,17 @@ def split_choice(path: Path) -> tuple[Path, Choice]:
     return Path(base), {key.lower(): value.strip() for key, value in pairs}
 
 
-def choose(path: Path, options: Sequence[Choice], choice: Choice, notes: Sequence[str] = ()) -> int:
-    """Return the index of the only option that matches `choice`, or raise an error that lists the options."""
-    matching = [
+def matching_options(options: Sequence[Choice], choice: Choice) -> list[int]:
+    return [
         index
         for index, option in enumerate(options)
         if all(option.get(key, "").casefold() == value.casefold() for key, value in choice.items())
     ]
+
+
+def choose(path: Path, options: Sequence[Choice], choice: Choice, notes: Sequence[str] = ()) -> int:
+    """Return the index of the only option that matches `choice`, or raise an error that lists the options."""
+    matching = matching_options(options, choice)
     if len(matching) == 1:
         return matching[0]
     if not matching and len(options) == 1:

@@ -9,6 +9,7 @@ from locum.errors import InputError
 MAX_VALUES = 2_000_000_000  # A whole-body CT of 512 × 512 × 2,000 has a quarter of this.
 MAX_PIXELS = 150_000_000  # In one picture or frame.
 MAX_COMPRESSION_RATIO = 1032  # The highest that gzip can reach.
+MAX_UNPACKED_BYTES = 8_000_000_000
 
 
 def require_plausible(path: Path, shape: Sequence[int], stored_bytes: float = 0) -> None:

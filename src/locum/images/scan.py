@@ -14,7 +14,8 @@ class Scan:
     """A scan's uncropped pixels, at the file's own resolution and intensity scale.
 
     A volume's `array` has three axes, and `affine` maps its voxel indices to RAS mm. A clip is frames × rows ×
-    columns and a photograph rows × columns; in colour, either has a last axis of red, green and blue.
+    columns and a photograph rows × columns; in colour, either has a last axis of red, green and blue. Their
+    `affine` scales frames, rows and columns by 1 and the pixel's sides: in mm if `in_mm`, or else as an aspect ratio.
     """
 
     kind: Kind
@@ -27,6 +28,7 @@ class Scan:
     sector: np.ndarray | None = None  # The ultrasound sector's mask, if a wide border around it was blanked.
     notices: tuple[str, ...] = ()  # Assumptions and corrections made while reading the file.
     has_position: bool = True  # False if a volume's file does not state its position and orientation.
+    has_thickness: bool = True  # False if a volume is one slice, and its file does not say how thick.
 
     def tag(self, name: str) -> str:
         """Return one of the series' DICOM tags, or an empty string if there is none."""
@@ -36,6 +38,12 @@ class Scan:
     def suv_factor(self) -> float | None:
         """Return the factor from `array` to SUV, if known. Decay is corrected to the first bed position's time."""
         return min(filter(None, (frame.suv_factor for frame in self.frames)), default=None)
+
+    @property
+    def voxel_mm3(self) -> float | None:
+        """Return a voxel's volume in mm³, or None if the file does not give all three of its sides."""
+        is_known = self.kind == "volume" and self.in_mm and self.has_thickness
+        return abs(float(np.linalg.det(self.affine))) if is_known else None
 
     @property
     def channels(self) -> np.ndarray:

@@ -46,6 +46,10 @@ def _source_files(path: Path) -> list[Path]:
         from locum.images.dicom.frames import files_under
 
         return files_under(path)
+    if path.name.lower().removesuffix(".gz").endswith((".hdr", ".img")):
+        from nibabel import Nifti1Pair
+
+        return [Path(str(half.filename)) for half in Nifti1Pair.filespec_to_file_map(path).values()]
     if path.suffix.lower() not in MAY_BE_DETACHED:
         return [path]
     with path.open("rb") as file:

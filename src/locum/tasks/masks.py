@@ -18,8 +18,8 @@ def map_cell(array: np.ndarray, like: Scan, stem: Path | None, suffix: str = "",
 
 
 def volume_ml(voxels: int, like: Scan) -> float | None:
-    """Convert a count of a scan's voxels to millilitres, if its spacing is known."""
-    return voxels * abs(float(np.linalg.det(like.affine))) / 1000 if like.in_mm else None
+    """Convert a count of a scan's voxels to millilitres, if its spacing and its slices' thickness are known."""
+    return voxels * like.voxel_mm3 / 1000 if like.voxel_mm3 else None
 
 
 def structure_cells(mask: Mask, like: Scan, stem: Path | None) -> Json:

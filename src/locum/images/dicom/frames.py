@@ -1,22 +1,27 @@
 """Per-frame metadata from DICOM headers, for both single-frame and multi-frame files."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydicom
 from pydicom import Dataset
-from pydicom.uid import UID
 
 from locum.errors import InputError
+from locum.images.dicom.acquisition import Acquisition, b_value
+from locum.images.dicom.objects import known_object, sop_class
+from locum.images.dicom.placement import is_spect, patient_geometry, pixel_size, spect_slice_spacing
 from locum.images.dicom.suv import suv_factor
+from locum.images.dicom.tags import FrameTags, as_list
+from locum.images.dicom.values import ValueTransform, map_unit
+from locum.images.identify import first_bytes, is_dicom
 from locum.images.limits import require_plausible
 
 HEADER_CACHE_SIZE = 20_000  # Many table rows may select their series from the same folder.
-SIEMENS_B_VALUE = 0x0019100C
+VIEW_VECTORS = {"window": "EnergyWindowVector", "detector": "DetectorVector"}
 SERIES_TAGS = (
     *("PatientID", "PatientAge", "PatientBirthDate", "PatientSex", "BodyPartExamined", "Modality", "Units"),
     *("StudyInstanceUID", "StudyDate", "StudyDescription", "FrameOfReferenceUID"),
@@ -34,14 +39,25 @@ class Frame:
     position: np.ndarray | None  # In LPS mm. None for a 2D image with no patient coordinates.
     steps: np.ndarray | None  # 2 × 3, in LPS mm: the vectors to the next row and to the next column.
     thickness: float | None
-    slope: float
-    intercept: float
+    pixel_size: tuple[float, float]  # Between rows and between columns: in mm if `in_mm`, or else only a ratio.
+    in_mm: bool
+    spect_spacing: float | None  # Between the slices of a reconstructed SPECT, or 0 if unknown. None for all else.
+    transform: ValueTransform
     suv_factor: float | None
     image_type: tuple[str, ...]
     echo: int | None
     echo_time: float | None
     b_value: float | None
-    time_key: tuple[float, ...]  # Sorts the frames at one position by time.
+    view: Mapping[str, str]  # A nuclear medicine frame's energy window and detector, as keys to choose it by.
+    acquisition: Acquisition
+    unpacked: object = None  # Keeps the temporary folder of a frame from an archive.
+
+
+def group_by(frames: Iterable[Frame], key: Callable[[Frame], Hashable]) -> list[list[Frame]]:
+    groups = defaultdict(list)
+    for frame in frames:
+        groups[key(frame)].append(frame)
+    return list(groups.values())
 
 
 def files_under(path: Path) -> list[Path]:
@@ -65,18 +81,14 @@ def frames_of(file: Path) -> tuple[Frame, ...]:
 
 @lru_cache(HEADER_CACHE_SIZE)
 def _cached_frames(file: Path, size: int, modified: int, changed: int) -> tuple[Frame, ...]:
-    with file.open("rb") as stream:
-        preamble = stream.read(132)
-    is_dicom = preamble[128:] == b"DICM" or (preamble[:2] in (b"\x08\x00", b"\x02\x00") and preamble[3:4] == b"\x00")
-    header = pydicom.dcmread(file, stop_before_pixels=True, force=True) if is_dicom else Dataset()
-    if "Rows" not in header or "BitsAllocated" not in header:
-        file_meta = getattr(header, "file_meta", {})
-        sop_class = UID(header.get("SOPClassUID") or file_meta.get("MediaStorageSOPClassUID", ""))
-        is_cut_short = not sop_class and (preamble[128:] or size == 0) and file.suffix.lower() == ".dcm"
-        if "Image Storage" in sop_class.name or is_cut_short:
-            raise InputError(f"{file} is truncated: it ends before its pixels. Export it again.")
+    head = first_bytes(file)
+    header = pydicom.dcmread(file, stop_before_pixels=True, force=True) if is_dicom(head) else Dataset()
+    if known_object(header):
         return ()
-    if header.get("Modality") in ("SEG", "RTDOSE"):
+    if "Rows" not in header or "BitsAllocated" not in header:
+        is_cut_short = not sop_class(header) and (head[128:] or size == 0) and file.suffix.lower() == ".dcm"
+        if "Image Storage" in sop_class(header).name or is_cut_short:
+            raise InputError(f"{file} is truncated, or was saved without its pixels. Export it again.")
         return ()
     count = int(header.get("NumberOfFrames") or 1)
     require_plausible(file, (count, header.Rows, header.Columns), stored_bytes=8 * count)
@@ -85,66 +97,33 @@ def _cached_frames(file: Path, size: int, modified: int, changed: int) -> tuple[
 
 def _parse_frames(file: Path, header: Dataset, count: int) -> Iterator[Frame]:
     tags = {name: str(header.get(name) or "").strip() for name in SERIES_TAGS}
-    shared = header.get("SharedFunctionalGroupsSequence") or []
-    per_frame = header.get("PerFrameFunctionalGroupsSequence")
+    to_suv = suv_factor(header) if tags["Units"] else None
     for number in range(count):
-        tag = _TagLookup(header, [*([per_frame[number]] if per_frame else []), *shared])
-        position = tag("ImagePositionPatient", "PlanePositionSequence")
-        cosines = tag("ImageOrientationPatient", "PlaneOrientationSequence")
-        spacing = tag("PixelSpacing", "PixelMeasuresSequence")
-        has_geometry = bool(position and cosines and spacing and (per_frame or count == 1))
-        echo = tag("EchoNumbers")
+        tag = FrameTags(header, number)
+        position, steps = patient_geometry(tag, count) or (None, None)
+        size, in_mm = pixel_size(tag)
+        # A PET's factor to SUV is for its rescaled values, so a map must not convert them as well.
+        transform = ValueTransform.of(tag, is_placed=position is not None, uses_map=not to_suv)
+        echo, thickness = tag("EchoNumbers"), tag.hint("SliceThickness", "PixelMeasuresSequence")
+        image_type = as_list(tag("FrameType", "MRImageFrameTypeSequence") or tag("ImageType"))
         yield Frame(
             file=file,
             number=number,
             tags=tags,
-            instance=int(header.get("InstanceNumber") or 0),
+            instance=int(tag.hint("InstanceNumber")),
             shape=(header.Rows, header.Columns),
-            position=np.array(position, float) if has_geometry else None,
-            steps=np.reshape(np.array(cosines, float), (2, 3))[::-1] * np.array(spacing, float)[:, None]
-            if has_geometry
-            else None,
-            thickness=tag.number("SliceThickness", "PixelMeasuresSequence"),
-            slope=tag.number("RescaleSlope", "PixelValueTransformationSequence") or 1.0,
-            intercept=tag.number("RescaleIntercept", "PixelValueTransformationSequence") or 0.0,
-            suv_factor=suv_factor(header) if tags["Units"] else None,
-            image_type=tuple(
-                np.atleast_1d(tag("FrameType", "MRImageFrameTypeSequence") or tag("ImageType") or []).tolist()
-            ),
+            position=position,
+            steps=steps,
+            thickness=abs(thickness) or None,
+            pixel_size=size,
+            in_mm=in_mm,
+            spect_spacing=spect_slice_spacing(tag) if is_spect(tag) else None,
+            transform=transform,
+            suv_factor=1.0 if "suvbw" in map_unit(transform.maps) else to_suv,
+            image_type=(*image_type, *as_list(tag("ComplexImageComponent", "MRImageFrameTypeSequence"))),
             echo=int(echo) if isinstance(echo, int) else None,
-            echo_time=tag.number("EffectiveEchoTime", "MREchoSequence") or tag.number("EchoTime"),
-            b_value=tag.number("DiffusionBValue", "MRDiffusionSequence") or _siemens_b_value(header),
-            time_key=(
-                tag.number("TemporalPositionIndex", "FrameContentSequence")
-                or tag.number("TemporalPositionIdentifier")
-                or 0,
-                tag.number("NominalCardiacTriggerDelayTime", "CardiacSynchronizationSequence")
-                or tag.number("TriggerTime")
-                or 0,
-                tag.number("AcquisitionNumber") or 0,
-                float(str(tag("AcquisitionTime") or 0).replace(":", "")),
-            ),
+            echo_time=tag.hint("EffectiveEchoTime", "MREchoSequence") or tag.hint("EchoTime"),
+            b_value=b_value(tag),
+            view={key: str(value) for key, name in VIEW_VECTORS.items() if (value := tag.vector(name))},
+            acquisition=Acquisition.of(tag),
         )
-
-
-@dataclass(frozen=True)
-class _TagLookup:
-    """A tag lookup that tries the frame's own functional groups, then the shared ones, then the header."""
-
-    header: Dataset
-    groups: list[Dataset]
-
-    def __call__(self, name: str, group: str = "") -> Any:
-        items = (item for each in self.groups if group for item in each.get(group) or [])
-        return next((item.get(name) for item in (*items, self.header) if item.get(name) not in (None, "")), None)
-
-    def number(self, name: str, group: str = "") -> float | None:
-        value = self(name, group)
-        return None if value is None else float(value)
-
-
-def _siemens_b_value(header: Dataset) -> float | None:
-    value = header[SIEMENS_B_VALUE].value if SIEMENS_B_VALUE in header else None
-    if isinstance(value, int | float) and "SIEMENS" in str(header.get("Manufacturer")).upper():
-        return float(value)
-    return None

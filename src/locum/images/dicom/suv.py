@@ -5,8 +5,9 @@ from contextlib import suppress
 from pydicom import Dataset
 from pydicom.valuerep import TM
 
+from locum.images.dicom.acquisition import DAY
+
 PHILIPS_SUV_FACTOR = 0x70531000
-DAY = 86_400
 
 
 def suv_factor(header: Dataset) -> float | None:
