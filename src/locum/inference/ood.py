@@ -24,7 +24,9 @@ def measures(stats: ImageStats) -> dict[str, float]:
     found |= {"dark_share": stats.dark_share, "roughness": stats.roughness, "border": stats.border}
     if stats.spacing:
         depth, *sides = (count * step for count, step in zip(stats.shape, stats.spacing, strict=True))
-        found |= {"pixel": min(stats.spacing[1:]), "thickness": stats.spacing[0], "width": max(sides), "depth": depth}
+        found |= {"pixel": min(stats.spacing[1:]), "width": max(sides)}
+        if stats.kind == "volume":
+            found |= {"thickness": stats.spacing[0], "depth": depth}
     return found
 
 

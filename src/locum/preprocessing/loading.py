@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from locum.preprocessing.plan import LEAD_ORDER, Preprocessing, Registration
 from locum.preprocessing.registration import moved, rigid_correction
 
 MIN_OVERLAP = 0.25
+Picture = TypeVar("Picture", bound=Scan)
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,14 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
     """Read and check a row. If its scans are registered, a mask moves with the first scan that shares its grid."""
     scans, problems, masks = read_scans(row, [column for column in columns.scans if row[column]]), Problems(), {}
     lead_column = min(scans, key=lambda column: LEAD_ORDER.index(scans[column].kind))
+    scans = {column: _pixel_on_pixel(scan, scans[lead_column]) for column, scan in scans.items()}
     lead = scans[lead_column]
     for column, scan in scans.items() if columns.voxelwise else ():
         with problems.collecting(), error_location(row.place(column)):
             _require_overlap(scan, lead, lead_column)
     for column in (each for each in (columns.mask, columns.roi) if each and row[each]):
         with problems.collecting(), error_location(row.place(column)):
-            masks[column] = read_mask(row.path(column), lead)
+            masks[column] = _pixel_on_pixel(read_mask(row.path(column), lead), lead)
             if column == columns.roi and not masks[column].array.any():
                 raise InputError("the mask is empty. Draw the region, or empty this cell to leave the case out.")
     problems.raise_any()
@@ -110,6 +113,13 @@ def _centre(row: Row, given: str | None, scan: Scan) -> np.ndarray | None:
             f" {middle}."
         )
     return point
+
+
+def _pixel_on_pixel(picture: Picture, lead: Scan) -> Picture:
+    """Give a picture or clip of the lead's size the lead's pixel spacing, which a PNG of it or its mask lacks."""
+    if "volume" in (picture.kind, lead.kind) or picture.shape[1:] != lead.shape[1:]:
+        return picture
+    return replace(picture, affine=lead.affine, in_mm=lead.in_mm)
 
 
 def _require_overlap(scan: Scan, lead: Scan, lead_column: str) -> None:

@@ -207,6 +207,11 @@ class Preprocessing(Section):
     def in_mm(self) -> bool:
         return isinstance(self.grid, FixedSpacing) and self.grid.spacing is not None
 
+    @property
+    def in_ml(self) -> bool:
+        """Say whether sizes are volumes. 2D images have no plane, and may have no thickness."""
+        return isinstance(self.grid, FixedSpacing) and self.in_mm and self.grid.plane is not None
+
     def sector_of(self, column: str) -> Sector:
         """Give the sector's section for one column. It is switched off unless that column's modality is blanked."""
         is_blanked = self.inputs[column].modality in self.sector.modalities

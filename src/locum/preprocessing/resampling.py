@@ -83,7 +83,7 @@ def spaced_grid(lead: Scan, plan: FixedSpacing) -> Grid:
     if plan.spacing and lead.in_mm:
         thickness, pixel = plan.spacing
         is_near = 1 / plan.slice_tolerance <= region.voxel[0] / thickness <= plan.slice_tolerance
-        if plan.slices == "resampled" or (plan.slices == "kept if near" and not is_near):
+        if lead.kind == "volume" and (plan.slices == "resampled" or (plan.slices == "kept if near" and not is_near)):
             slices = max(1, round(region.extent[0] / thickness))
     shape = (slices, *np.ceil(region.extent[1:] / pixel - 1e-3).astype(int).tolist())
     return Grid(region.grid(shape, pixel), shape)
@@ -97,4 +97,4 @@ def _lies_on(scan: Scan, lead: Scan, *, has_roi: bool) -> bool:
 
 def _sector_region(scan: Scan) -> Region:
     region = full_region(scan)
-    return region if scan.sector is None else region.around(Scan("photograph", scan.sector))
+    return region if scan.sector is None else region.around(Scan("photograph", scan.sector, scan.affine))

@@ -28,8 +28,8 @@ class AnomalyScorer(Scorer):
     output_type = ThresholdSweep
 
     def __init__(self, config: AnomalyConfig, cases: Sequence[Case]) -> None:
-        self._plan, in_mm = config.thresholding, config.preprocessing.in_mm
-        low, high = (f"{edge / 1000:g} ml" if in_mm else f"{edge:,} voxels" for edge in SIZE_EDGES)
+        self._plan, in_ml = config.thresholding, config.preprocessing.in_ml
+        low, high = (f"{edge / 1000:g} ml" if in_ml else f"{edge:,} voxels" for edge in SIZE_EDGES)
         self.metric_names = {
             "lesion_sensitivity": "Lesion sensitivity",
             "false_positives": "False positives per scan",

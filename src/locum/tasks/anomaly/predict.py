@@ -172,7 +172,7 @@ class AnomalyPredictor(Predictor):
 
     def assess(self, inference: AnomalyMaps) -> ThresholdSweep:
         case, target = inference.case, inference.case.loaded.lead
-        voxel_size = abs(float(np.linalg.det(target.affine))) if target.in_mm else 1.0
+        voxel_size = (self._config.preprocessing.in_ml and target.voxel_mm3) or 1.0
         maps = case.to_native(inference.score), case.native_region, case.native_lesions, case.native_healthy
         return ThresholdSweep.of(*maps, voxel_size, self._config.thresholding.thresholds)
 

@@ -70,7 +70,7 @@ def write_saliency(stem: Path, heat: np.ndarray, grid: np.ndarray, scan: Scan) -
         write_volume(path, np.nan_to_num(resample(on_grid, scan.affine, scan.shape)[0]), scan.affine)
         return path
     frame = int(np.clip(round(grid[0, 0] * heat.sum(axis=(1, 2)).argmax() + grid[0, 3]), 0, scan.shape[0] - 1))
-    at_frame = np.eye(4)
+    at_frame = scan.affine.copy()
     at_frame[0, 3] = frame
     plane = np.nan_to_num(resample(on_grid, at_frame, (1, *scan.shape[1:]))[0, 0])
     path = stem.with_name(f"{stem.name}_saliency.png")
