@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from locum.preprocessing.plan import LEAD_ORDER, Preprocessing, Registration
 from locum.preprocessing.registration import moved, rigid_correction
 
 MIN_OVERLAP = 0.25
-Picture = TypeVar("Picture", bound=Scan)
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ def _centre(row: Row, given: str | None, scan: Scan) -> np.ndarray | None:
     return point
 
 
-def _pixel_on_pixel(picture: Picture, lead: Scan) -> Picture:
+def _pixel_on_pixel(picture: Scan, lead: Scan) -> Scan:
     """Give a picture or clip of the lead's size the lead's pixel spacing, which a PNG of it or its mask lacks."""
     if "volume" in (picture.kind, lead.kind) or picture.shape[1:] != lead.shape[1:]:
         return picture
