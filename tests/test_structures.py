@@ -185,7 +185,7 @@ def test_an_nnunet_data_set_of_colour_pictures(tmp_path):
         Image.fromarray(np.pad(np.ones((8, 8), np.uint8), 12)).save(tmp_path / f"labelsTr/{number}.png")
     described = {"channel_names": dict(enumerate("RGB")), "labels": {"background": 0, "cell": 1}, "file_ending": ".png"}
     (tmp_path / "dataset.json").write_text(json.dumps(described))
-    run = locum.train("segment", tmp_path, **LEARNS | {"inputs": "rgb", "steps": 1}, out=tmp_path / "run")
+    run = locum.train("segment", tmp_path, **LEARNS | {"inputs": "r,g,b", "steps": 1}, out=tmp_path / "run")
     assert "dice_cell" in run.metrics["arms"]["baseline"]
     assert run.metrics["plan"]["preprocessing / inputs / rgb"]["channels"] == "3"
 

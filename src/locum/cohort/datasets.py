@@ -12,6 +12,7 @@ from locum.errors import InputError
 
 DATASET_JSON = "dataset.json"
 TRAIN_IMAGES, TEST_IMAGES = "imagesTr", "imagesTs"
+COLOUR = "rgb"  # The column of a data set whose channels are the colours of one picture.
 PICTURES = (".png", ".bmp", ".tif", ".tiff", ".jpg", ".jpeg")
 
 
@@ -34,9 +35,7 @@ def find_dataset_json(path: Path) -> Path | None:
 def dataset_lines(file: Path, *, test: bool) -> list[list[str]]:
     """Return a header row and a row for each case, with paths relative to `file`."""
     with _opened(file) as metadata:
-        names = metadata.get("channel_names") or metadata["modality"]
-        channels = [str(names[number]) for number in sorted(names, key=int)]
-        channels = ["rgb"] if len(channels) == 3 and _has_colour_files(metadata, file.parent) else channels
+        channels = [COLOUR] if _has_colour_files(metadata, file.parent) else _channel_names(metadata)
         arguments = (metadata, file.parent, len(channels), test)
         cases = _cases_from_json(*arguments) or _cases_from_files(*arguments)
     columns = [name if channels.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(channels)]
@@ -59,6 +58,15 @@ def declared_labels(table: Path) -> DeclaredLabels:
     return DeclaredLabels(names, dict(listed) if any(len(values) > 1 for _, values in listed) else {}, ignore)
 
 
+def as_columns(table: Path, inputs: list[str]) -> list[str]:
+    """Give the column of a data set's colour pictures in place of their three channels, and leave other inputs."""
+    if len(inputs) != 3 or not (file := find_dataset_json(table)):
+        return inputs
+    with _opened(file) as metadata:
+        are_channels = {name.casefold() for name in _channel_names(metadata)} == {name.casefold() for name in inputs}
+        return [COLOUR] if are_channels and _has_colour_files(metadata, file.parent) else inputs
+
+
 @contextmanager
 def _opened(file: Path) -> Iterator[dict[str, Any]]:
     try:
@@ -69,11 +77,16 @@ def _opened(file: Path) -> Iterator[dict[str, Any]]:
         ) from error
 
 
+def _channel_names(metadata: dict[str, Any]) -> list[str]:
+    names = metadata.get("channel_names") or metadata["modality"]
+    return [str(names[number]) for number in sorted(names, key=int)]
+
+
 def _has_colour_files(metadata: dict[str, Any], folder: Path) -> bool:
     """Say whether a case's three channels are the colours of one picture, as nnU-Net allows."""
     ending, listed = metadata.get("file_ending", ""), metadata.get("dataset", {}).values()
     is_split = any(len(files["images"]) > 1 for files in listed) or any(folder.glob(f"images*/*_0001{ending}"))
-    return ending.lower() in PICTURES and not is_split
+    return len(_channel_names(metadata)) == 3 and ending.lower() in PICTURES and not is_split
 
 
 def _cases_from_json(metadata: dict[str, Any], folder: Path, channels: int, test: bool) -> dict[str, list[str]]:

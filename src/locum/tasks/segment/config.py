@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from locum.cohort.datasets import as_columns
 from locum.cohort.table import normalised_name
 from locum.errors import InputError
 from locum.images.patches import SIDE_MULTIPLE
@@ -80,6 +81,7 @@ class SegmentSettings(EncoderSettings, TeacherSettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
+        self.inputs = as_columns(self.table, self.inputs)
         self.refuse_with_teacher_model("teacher_weights", "teacher_encoder", "spacing", "dimensions")
         faults = [
             f"{flag(name)} needs --teacher-inputs."
