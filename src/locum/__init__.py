@@ -8,6 +8,7 @@ from locum.errors import InputError, InputWarning
 from locum.progress import Lines
 
 if TYPE_CHECKING:
+    from locum.images.masks.public import read_mask
     from locum.images.reading import read
     from locum.model.saved import load_model, register
     from locum.study.arm_models import export
@@ -21,12 +22,13 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __version__ = "0.2.0"
 __all__ = ["InputError", "InputWarning", "Lines", "add_task", "evaluate", "export", "load_model", "load_transform"]
-__all__ += ["read", "register", "train"]
+__all__ += ["read", "read_mask", "register", "train"]
 
 # Imported on first use, so that `locum --help` does not wait for PyTorch.
 _HOMES = {
     "add_task": "locum.tasks",
     "read": "locum.images.reading",
+    "read_mask": "locum.images.masks.public",
     "load_model": "locum.model.saved",
     "export": "locum.study.arm_models",
     "register": "locum.model.saved",

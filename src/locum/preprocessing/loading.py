@@ -1,17 +1,23 @@
 """Reads a case's scans and masks into one world space."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from locum.cohort.scans import read_scans
-from locum.cohort.table import Row
+from locum.cohort.table import Row, normalised_name
 from locum.errors import InputError, Problems, error_location
 from locum.images.geometry import contains, full_region, overlap
 from locum.images.masks import read_mask
+from locum.images.masks.label_maps import is_label_map
+from locum.images.masks.placement import shares_lattice
+from locum.images.masks.selection import one_region_notices
+from locum.images.reading import read_scan
 from locum.images.scan import Scan
+from locum.images.structures import Mask
 from locum.preprocessing.modality import require_expected
 from locum.preprocessing.plan import LEAD_ORDER, Preprocessing, Registration
 from locum.preprocessing.registration import moved, rigid_correction
@@ -28,6 +34,7 @@ class Columns:
     roi: str | None = None
     centre: str | None = None  # A column, or one point for all cases.
     voxelwise: bool = False  # Whether the scans must lie on one another, as they must for a mask to be predicted.
+    by_structure: bool = False  # Whether the mask's named structures are kept apart, and not used as one region.
 
     @property
     def crop_columns(self) -> list[str]:
@@ -41,8 +48,8 @@ class LoadedCase:
     row: Row
     scans: Mapping[str, Scan]
     lead_column: str  # The first volume or, with none, the first clip or picture. Results are on its grid.
-    mask: Scan | None = None
-    roi: Scan | None = None
+    mask: Mask | None = None
+    roi: Mask | None = None
     centre: np.ndarray | None = None
 
     @property
@@ -51,7 +58,7 @@ class LoadedCase:
 
 
 def load_case(row: Row, columns: Columns, registration: Registration | None = None) -> LoadedCase:
-    """Read and check a row. If its scans are registered, a mask moves with the first scan that shares its grid."""
+    """Read and check a row. If its scans are registered, a mask moves with the scan that it was drawn on."""
     scans, problems, masks = read_scans(row, [column for column in columns.scans if row[column]]), Problems(), {}
     lead_column = min(scans, key=lambda column: LEAD_ORDER.index(scans[column].kind))
     lead = scans[lead_column]
@@ -60,25 +67,40 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
             _require_overlap(scan, lead, lead_column)
     for column in (each for each in (columns.mask, columns.roi) if each and row[each]):
         with problems.collecting(), error_location(row.place(column)):
-            masks[column] = read_mask(row.path(column), lead)
+            others = [scan for scan in scans.values() if scan is not lead]
+            mask = read_mask(row.path(column), lead, others, partial(other_volumes, row, [*scans, column]))
+            if column == columns.roi or not columns.by_structure:
+                notices = one_region_notices(row.path(column), mask, is_finding=column != columns.roi)
+                mask = replace(mask, notices=(*mask.notices, *notices))
+            masks[column] = mask
             if column == columns.roi and not masks[column].array.any():
                 raise InputError("the mask is empty. Draw the region, or empty this cell to leave the case out.")
     problems.raise_any()
 
     if registration and registration.enabled:
-        drawn_on = {
-            name: next((column for column, scan in scans.items() if _same_grid(scan, mask)), None)
-            for name, mask in masks.items()
-        }
+        drawn_on = {name: _drawn_on(mask, scans) for name, mask in masks.items()}
         for column in (column for column in scans if column != lead_column):
             with error_location(row.place(column)):
                 correction = rigid_correction(scans[column], lead, registration)
             scans[column] = moved(scans[column], correction)
-            masks |= {name: moved(mask, correction) for name, mask in masks.items() if drawn_on[name] == column}
+            for name in (name for name in masks if drawn_on[name] == column):
+                masks[name] = replace(masks[name], affine=correction @ masks[name].affine)
     else:
         scans = {column: _with_frame_notice(scan, lead, lead_column) for column, scan in scans.items()}
-    mask, roi = (masks.get(column or "") for column in (columns.mask, columns.roi))
-    return LoadedCase(row, scans, lead_column, mask, roi, _centre(row, columns.centre, lead))
+    reference, roi = (masks.get(column or "") for column in (columns.mask, columns.roi))
+    return LoadedCase(row, scans, lead_column, reference, roi, _centre(row, columns.centre, lead))
+
+
+def other_volumes(row: Row, known: Collection[str]) -> Iterator[Scan]:
+    """Yield the volumes that a row names outside the `known` columns. A mask may have been drawn on one of them."""
+    skipped = {"case", row.id_column, *map(normalised_name, known)}
+    for column in (column for column in row.cells if column not in skipped and row[column].strip("./\\")):
+        try:
+            scan = read_scan(row.path(column))
+        except (InputError, OSError):  # Most cells are not paths.
+            continue
+        if scan.kind == "volume" and not is_label_map(scan):  # Two masks may well share one wrong header.
+            yield scan
 
 
 def load_as_planned(row: Row, columns: Columns, plan: Preprocessing) -> LoadedCase:
@@ -127,6 +149,13 @@ def _with_frame_notice(scan: Scan, lead: Scan, lead_column: str) -> Scan:
         return scan
     notice = f"its frame of reference is not that of '{lead_column}', so only a study with --register aligns them"
     return replace(scan, notices=(*scan.notices, notice))
+
+
+def _drawn_on(mask: Mask, scans: Mapping[str, Scan]) -> str | None:
+    """Give the column of the series that a mask refers to, or else of the first scan with its grid or its voxels."""
+    found = [column for column, scan in scans.items() if mask.series and scan.tag("SeriesInstanceUID") == mask.series]
+    found = [column for column in (*found, *scans) if _same_grid(scans[column], mask)]
+    return next(iter(found or [column for column, scan in scans.items() if shares_lattice(mask, scan.affine)]), None)
 
 
 def _same_grid(one: Scan, other: Scan) -> bool:

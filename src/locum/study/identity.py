@@ -12,8 +12,7 @@ import locum
 from locum.cohort.patients import Case
 from locum.cohort.table import normalised_name, normalised_value
 from locum.errors import InputError, quoted_list
-from locum.images.masks import read_mask
-from locum.images.signature import content_digest
+from locum.images.masks import mask_digest
 from locum.preprocessing.planner import flattened
 from locum.progress import Progress
 from locum.study.study import Study
@@ -35,7 +34,7 @@ def read_contents(data: Dataset, progress: Progress) -> dict[Case, dict[str, str
         for column in found.keys() - set(data.text_columns):
             with suppress(InputError, OSError):  # The data were checked, so this is another table's column.
                 path = row.path(column)
-                found[column] = content_digest(read_mask(path)) if column in data.mask_columns else _file_digest(path)
+                found[column] = mask_digest(path) if column in data.mask_columns else _file_digest(path)
         found |= {column: each.content for column, each in case.signatures.items()}
         return {normalised_name(column): sha256(text.encode()).hexdigest()[:DIGITS] for column, text in found.items()}
 
