@@ -17,6 +17,7 @@ import locum
 from locum.cohort.table import read_table
 from locum.errors import Problems
 from locum.images.dicom.segmentation import write_segmentation
+from locum.images.structures import Mask
 
 VOLUME = np.random.default_rng(0).integers(0, 1000, (40, 36, 5)).astype(np.uint16)
 PICTURE = np.random.default_rng(0).integers(0, 256, (2, 12, 10, 3)).astype(np.uint8)
@@ -180,7 +181,8 @@ def test_a_segmentation_lands_on_its_source_slices(tmp_path, one_file):
     frames = slices(VOLUME, SliceThickness=5)[::-1]
     sources = [enhanced(frames)] if one_file else frames
     classes = (VOLUME % 3).astype(np.uint8)
-    write_segmentation(tmp_path / "seg.dcm", classes, ["one", "two"], locum.read(export(tmp_path / "in", sources)))
+    scan = locum.read(export(tmp_path / "in", sources))
+    write_segmentation(tmp_path / "seg.dcm", Mask.of_classes(classes, ["one", "two"], [[0], [1]], scan), scan)
 
     segmentation, found = pydicom.dcmread(tmp_path / "seg.dcm"), np.zeros_like(classes)
     bits = np.unpackbits(np.frombuffer(segmentation.PixelData, np.uint8), bitorder="little")
@@ -238,5 +240,7 @@ def test_scan_filters(hospital):
 def test_a_picture_gets_a_segmentation_too(tmp_path):
     film = image(VOLUME[..., 0], Modality="DX", SOPClassUID=uid.DigitalXRayImageStorageForPresentation)
     classes = (VOLUME[None, ..., 0] > 500).astype(np.uint8)
-    write_segmentation(tmp_path / "seg.dcm", classes, ["one"], locum.read(export(tmp_path / "in", [film])))
+    scan = locum.read(export(tmp_path / "in", [film]))
+    write_segmentation(tmp_path / "seg.dcm", Mask.of_classes(classes, ["one"], [[0]], scan), scan)
+    assert (locum.read_mask(tmp_path / "seg.dcm", scan).segments["one"] == classes[0]).all()
     assert (pydicom.dcmread(tmp_path / "seg.dcm").pixel_array == classes[0]).all()

@@ -10,6 +10,7 @@ from nibabel.affines import apply_affine, voxel_sizes
 
 import locum
 from locum.images.dicom.segmentation import write_segmentation
+from locum.images.structures import Mask
 
 FORMATS = SHARED / "formats"
 CASES = json.loads((FORMATS / "expected.json").read_text())["cases"] if FORMATS.is_dir() else {"absent": {}}
@@ -66,5 +67,5 @@ def test_each_is_read_right_or_refused_with_the_cause(name, recwarn):
 def test_anonymised_series_still_get_a_segmentation(name, tmp_path):
     scan = locum.read(FORMATS / name)
     classes = (scan.array > scan.array.mean()).astype(np.uint8)
-    write_segmentation(tmp_path / "seg.dcm", classes, ["one"], scan)
+    write_segmentation(tmp_path / "seg.dcm", Mask.of_classes(classes, ["one"], [[0]], scan), scan)
     assert pydicom.dcmread(tmp_path / "seg.dcm").pixel_array.sum() == classes.sum()

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from locum import InputError
-from locum.cohort.output import file_stem, write_csv
+from locum.cohort.output import file_stems, write_csv
 from locum.cohort.table import read_table
 from locum.errors import Problems
 from locum.tasks.classify.labels import find_classes
@@ -93,7 +93,7 @@ def test_spellings_of_a_label_are_one_class(tmp_path, labels, positive, classes)
 
 @given(st.sets(st.text(min_size=1) | st.sampled_from(["a", "A", "../a", "a/", "a_", "."]), min_size=2))
 def test_ids_never_share_a_file_or_leave_the_folder(ids):
-    stems = {file_stem(case).lower() for case in ids}
+    stems = {stem.lower() for stem in file_stems(ids).values()}
     assert len(stems) == len(ids)
     assert not any("/" in stem or "\\" in stem or stem.startswith(".") for stem in stems)
 

@@ -1,4 +1,4 @@
-"""Drafting of a table of cases from a DICOM export: a row for each study, and a column for each sequence."""
+"""Drafting of a table of cases from a DICOM export: a row for each study, and a column for each sequence and mask."""
 
 import os
 import re
@@ -15,11 +15,13 @@ from locum.errors import InputError
 from locum.images.choices import distinguishing_keys, format_choice
 from locum.images.dicom.frames import Frame, files_under, frames_of
 from locum.images.dicom.stacks import Stack, find_stacks
+from locum.images.masks.dicom_headers import MaskHeader, mask_header
 from locum.progress import Progress
 
 FIXED_COLUMNS = ("case", "patient", "study", "date", "age", "sex", "body_part", "series")
 YEARS_PER_UNIT = {"Y": 1, "M": 1 / 12, "W": 1 / 52, "D": 1 / 365}
 SUBSERIES_KEYS = ("orientation", "echo", "type", "b", "time")
+StudyKey = tuple[str, str, str]  # The patient's id, and the study's date and UID.
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Filter:
 @dataclass(frozen=True)
 class Draft:
     rows: list[dict[str, str]]
-    columns: Counter[str]  # How many rows have each sequence.
+    columns: Counter[str]  # How many rows have each sequence or mask.
     left_out: Counter[str]  # The number of excluded scans, by reason.
     damaged: list[str]  # An error message for each unreadable file.
 
@@ -59,7 +61,7 @@ def draft_table(folder: Path, out: Path, wanted: Filter, progress: Progress) -> 
         raise InputError(f"{folder} is not a folder. Name the folder of a DICOM export.")
     if out.exists():
         raise InputError(f"{out} exists, and Locum overwrites nothing. Choose another --out, or remove it.")
-    stacks, damaged = _read_headers(folder, progress)
+    stacks, masks, damaged = _read_headers(folder, progress)
     reasons = [wanted.exclusion_reason(stack) for stack in stacks]
     left_out = Counter(filter(None, reasons))
     studies = defaultdict(list)
@@ -71,30 +73,55 @@ def draft_table(folder: Path, out: Path, wanted: Filter, progress: Progress) -> 
         why = "; ".join(f"{count} with {reason}" for reason, count in left_out.items()) or "it holds no DICOM image"
         raise InputError(f"No scan was found in {folder}: {why}. Check the folder and the filters.", *damaged)
 
+    mask_cells = defaultdict(list)
+    for mask in masks:
+        if study := _study_of(mask, studies):
+            mask_cells[study].append(_relative(mask.file, out.parent))
+        else:
+            left_out["a SEG or RTSTRUCT whose scan is not in the table"] += 1
+
     rows, visits = [], Counter[str]()
     counts = Counter(patient for patient, *_ in studies)
-    for number, ((patient, *_), scans) in enumerate(sorted(studies.items(), key=lambda item: item[0]), 1):
-        visits[patient] += 1
+    for number, (study, scans) in enumerate(sorted(studies.items(), key=lambda item: item[0]), 1):
+        visits[patient := study[0]] += 1
         case = f"study_{number}" if not patient else patient if counts[patient] == 1 else f"{patient}_{visits[patient]}"
-        rows.append({"case": case} | _study_row(scans, wanted.sequences))
+        rows.append({"case": case} | _study_row(scans, mask_cells[study], wanted.sequences))
     columns = Counter(name for row in rows for name in row if name not in FIXED_COLUMNS)
     create_folder(out.parent)
     write_csv(out, rows, [*FIXED_COLUMNS, *(name for name, _ in columns.most_common())])
     return Draft(rows, columns, left_out, damaged)
 
 
-def _read_headers(folder: Path, progress: Progress) -> tuple[list[Stack], list[str]]:
+def _read_headers(folder: Path, progress: Progress) -> tuple[list[Stack], list[MaskHeader], list[str]]:
     files = files_under(folder)
     damaged: list[str] = []
     frames: list[Frame] = []
+    masks: list[MaskHeader] = []
     progress.begin("Reading headers", len(files))
     for file in files:
         try:
-            frames += frames_of(file)
+            frames += (found := frames_of(file))
+            if not found and (mask := mask_header(file)):
+                masks.append(mask)
         except InputError as error:
             damaged += error.problems
         progress.advance()
-    return find_stacks(frames), damaged
+    return find_stacks(frames), masks, damaged
+
+
+def _study_of(mask: MaskHeader, studies: Mapping[StudyKey, Sequence[tuple[Stack, str]]]) -> StudyKey | None:
+    """Find the study with the series that a mask refers to, or else its own study if a scan there shares its frame."""
+    own = None
+    for study, scans in studies.items():
+        for tags in (stack.frames[0].tags for stack, _ in scans):
+            if tags["SeriesInstanceUID"] in mask.series and (study[0] == mask.patient or study[2] == mask.study):
+                return study
+            frame = tags["FrameOfReferenceUID"]
+            if (study[0], study[2]) == (mask.patient, mask.study) and (
+                frame in mask.frames or not (frame and mask.frames)
+            ):
+                own = study
+    return own
 
 
 def _path_cells(stacks: Sequence[Stack], table_folder: Path) -> list[str]:
@@ -112,16 +139,21 @@ def _path_cells(stacks: Sequence[Stack], table_folder: Path) -> list[str]:
     for stack in stacks:
         root = roots[_series_key(stack)]
         choice = distinguishing_keys(stack.keys, [each.keys for each in stacks_under[root]])
-        relative = Path(os.path.relpath(root, table_folder)).as_posix()
-        cells.append(f"./{relative}".replace("./../", "../", 1) + format_choice(choice))
+        cells.append(_relative(root, table_folder) + format_choice(choice))
     return cells
+
+
+def _relative(path: Path, table_folder: Path) -> str:
+    return f"./{Path(os.path.relpath(path, table_folder)).as_posix()}".replace("./../", "../", 1)
 
 
 def _series_key(stack: Stack) -> object:
     return stack.frames[0].file if "image" in stack.keys else (stack.keys["uid"], stack.keys["series"])
 
 
-def _study_row(scans: Sequence[tuple[Stack, str]], sequences: Mapping[str, str]) -> dict[str, str]:
+def _study_row(
+    scans: Sequence[tuple[Stack, str]], masks: Sequence[str], sequences: Mapping[str, str]
+) -> dict[str, str]:
     tags = scans[0][0].frames[0].tags
     age = _age(tags)
     row = {
@@ -143,8 +175,9 @@ def _study_row(scans: Sequence[tuple[Stack, str]], sequences: Mapping[str, str])
         name = normalised_name(" ".join([name or stack.frames[0].tags["Modality"], *parts]))
         name = re.sub(r"\W+", "_", name).strip("_")
         names.append(f"{name}_scan" if name in (*FIXED_COLUMNS, "") else name)
-    # A repeated sequence goes in numbered columns (t1.1, t1.2) only, because the user must choose which to use.
-    for index, (name, (_, cell)) in enumerate(zip(names, scans, strict=True)):
+    names += ["mask"] * len(masks)
+    # A repeated sequence or mask goes in numbered columns (t1.1, t1.2) only, because the user must choose which to use.
+    for index, (name, cell) in enumerate(zip(names, [*(cell for _, cell in scans), *masks], strict=True)):
         row[name if names.count(name) == 1 else f"{name}.{names[: index + 1].count(name)}"] = cell
     return row
 

@@ -4,7 +4,9 @@ import csv
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -12,6 +14,9 @@ from typing import Any
 
 from locum.errors import InputError
 from locum.files import OWNER_ONLY, atomic_write, write_bytes
+
+MAX_NAME_BYTES = 100  # This leaves room for an ending and a folder within Windows' 260 characters.
+RESERVED_NAME = re.compile(r"con|prn|aux|nul|(com|lpt)[\d¹²³]", re.IGNORECASE)  # Windows' devices, with any ending.
 
 
 def require_unused(folder: Path) -> None:
@@ -30,12 +35,44 @@ def create_folder(folder: Path, *, private: bool = False) -> None:
         raise InputError(f"{folder} cannot be created ({error.strerror}). Choose another --out.") from error
 
 
-def file_stem(case: str) -> str:
-    """Return a safe file name that is unique to the case, even on a case-insensitive file system."""
-    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", case):
-        return case
-    readable = re.sub(r"[^A-Za-z0-9_-]+", "_", case).strip("_-")[:60] or "case"
-    return f"{readable}.{sha256(case.encode()).hexdigest()[:10]}"
+def file_stems(cases: Iterable[str]) -> dict[str, str]:
+    """Give each case of one table the name of its files, to which tasks add endings such as `.score.nii.gz`.
+
+    That is the case's own name, unless it is unsafe on some system, or its files could be another case's where letter
+    case is ignored. It then gets a hash.
+    """
+    keys = {case: _folded(case) for case in cases}
+    counts, hashed = Counter(keys.values()), {_folded(_hashed(case)) for case in keys}
+
+    def is_free(case: str, key: str) -> bool:
+        if key in hashed or (counts[key] > 1 and case != key):
+            return False
+        # The mask of the case `a.score` would be the score map of the case `a`.
+        starts = (key[: dot.start()] for dot in re.finditer(r"\.(?=[a-z])", key))
+        return not any(start in counts or start in hashed for start in starts)
+
+    return {case: case if _is_safe(case) and is_free(case, key) else _hashed(case) for case, key in keys.items()}
+
+
+def folder_name(arm: str) -> str:
+    """Give the name of an arm's folder. Run folders hold these, so the rule must not change."""
+    return arm if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", arm) else _hashed(arm)
+
+
+def _is_safe(name: str) -> bool:
+    is_plain = re.fullmatch(r"\w[\w .,+()-]*(?<![ .])", name) and len(name.encode()) <= MAX_NAME_BYTES
+    return bool(is_plain) and not RESERVED_NAME.fullmatch(name.partition(".")[0].rstrip())
+
+
+def _hashed(name: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:60] or "case"
+    readable += "_" * bool(RESERVED_NAME.fullmatch(readable))
+    return f"{readable}.{sha256(name.encode()).hexdigest()[:10]}"
+
+
+def _folded(name: str) -> str:
+    """Give the form in which Windows and macOS take two names for one."""
+    return unicodedata.normalize("NFC", name.upper().casefold())
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:

@@ -1,10 +1,12 @@
 """Writing of arrays as NIfTI volumes and 2D images."""
 
+from itertools import product
 from pathlib import Path
 
 import cv2
 import nibabel
 import numpy as np
+from nibabel.affines import apply_affine
 from PIL import Image
 
 from locum.files import atomic_write, write_bytes
@@ -19,6 +21,10 @@ GEOMETRY_FIELDS = (
 def write_volume(path: Path, array: np.ndarray, affine: np.ndarray, note: str = "") -> None:
     image = nibabel.Nifti1Image(array, affine)
     image.set_qform(affine, code="aligned")
+    # A qform cannot hold the shear of a tilted gantry. ITK would use it all the same, and misplace the volume.
+    corners = list(product(*((0, side - 1) for side in (*array.shape, 1)[:3])))
+    if np.abs(apply_affine(np.linalg.solve(affine, image.get_qform()), corners) - corners).max() >= 0.5:
+        image.header["qform_code"] = 0
     image.header.set_xyzt_units("mm")
     image.header["descrip"] = note
     with atomic_write(path) as partial:

@@ -2,11 +2,11 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from locum.cohort.output import create_folder, file_stem, require_unused
+from locum.cohort.output import create_folder, require_unused
 from locum.errors import InputError
 from locum.files import file_lock, handle_write_errors, partial_path, write_bytes
 from locum.progress import Progress
@@ -35,27 +35,32 @@ class ResumeLog:
     def finished(self, case: str, key: str) -> Json | None:
         """Give a case's row if it was made under this key, and its output files are as they were written."""
         entry = self._entries.get(case)
-        is_valid = entry and entry["key"] == key and self._outputs(entry["result"]) == entry["outputs"]
+        is_valid = entry and entry["key"] == key and self._checksums(entry["outputs"]) == entry["outputs"]
         return entry["result"] if entry and is_valid else None
 
-    def remove_outputs(self, case: str) -> None:
-        """Delete a stale row's files, so that none is left beside a new row that failed or has fewer."""
-        for name in self._outputs(self._entries[case]["result"]) if case in self._entries else ():
-            with handle_write_errors(file := self._path.with_name(name)):
-                file.unlink()
+    def remove_outputs(self, cases: Iterable[str]) -> None:
+        """Delete stale rows' files, so that none is left beside a new row that failed or has fewer."""
+        for case in filter(self._entries.get, cases):
+            for name in self._checksums(self._entries[case]["outputs"]):
+                with handle_write_errors(file := self._path.with_name(name)):
+                    file.unlink()
+            self._append(case, {})
 
-    def add(self, key: str, result: Json) -> None:
+    def add(self, key: str, result: Json, stem: str) -> None:
+        """Record a finished row. Its files are those cells that start with `stem`."""
+        names = [name for name in result.values() if isinstance(name, str) and name.startswith(stem)]
+        self._append(result["case"], {"key": key, "result": result, "outputs": self._checksums(names)})
+
+    def _append(self, case: str, entry: Json) -> None:
         with handle_write_errors(self._path), self._path.open("a") as file:
-            entry = {"key": key, "result": result, "outputs": self._outputs(result)}
-            file.write("\n" + json.dumps({result["case"]: entry}))
+            file.write("\n" + json.dumps({case: entry}))
 
-    def _outputs(self, result: Json) -> dict[str, int]:
-        """Give the checksum of each file that a row names. A task names its files after the case."""
-        found, stem = {}, file_stem(result["case"])
-        for name in result.values():
-            if isinstance(name, str) and name.startswith(stem):
-                with suppress(OSError, ValueError):
-                    found[name] = zlib.crc32(self._path.with_name(name).read_bytes())
+    def _checksums(self, names: Iterable[str]) -> dict[str, int]:
+        """Give the checksum of each of these files that exists."""
+        found = {}
+        for name in names:
+            with suppress(OSError, ValueError):
+                found[name] = zlib.crc32(self._path.with_name(name).read_bytes())
         return found
 
 

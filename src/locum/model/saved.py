@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from locum.cohort.output import file_stem, write_csv
+from locum.cohort.output import file_stems, write_csv
 from locum.cohort.table import Row, normalised_name, read_table, row_of_scans
 from locum.errors import InputError, Problems, StorageError, quoted_list
 from locum.images.signature import pixel_digest
@@ -85,16 +85,18 @@ class Model:
         results = []
         read = [*self.predictor.reads, *self.predictor.may_read]
         with open_resume_log(folder, identity, progress) as log:
-            keys = row_keys(rows, read, self.version)
+            stems = file_stems(row.case for row in rows)  # A case that is added to the table may change another's.
+            keys = [key + stems[row.case] for row, key in zip(rows, row_keys(rows, read, self.version), strict=True)]
             kept = [log.finished(row.case, key) for row, key in zip(rows, keys, strict=True)]
             if done := sum(map(bool, kept)):
                 progress.say(f"Resuming: {done} of {len(rows)} cases are done.")
+            # All at once, since a stale file's name may now be another case's.
+            log.remove_outputs(row.case for row, result in zip(rows, kept, strict=True) if not result)
             for row, key, result in zip(rows, keys, kept, strict=True):
                 if not result:
-                    log.remove_outputs(row.case)
-                    result = self._predict_row(row, folder, extras)
+                    result = self._predict_row(row, folder / stems[row.case], extras)
                     if result["status"] == "ok":
-                        log.add(key, result)
+                        log.add(key, result, stems[row.case])
                 results.append(result)
                 progress.advance()
             columns = ["case", "status", "warning", *self.predictor.writes]
@@ -117,12 +119,11 @@ class Model:
         problems.raise_any()
         return table.rows
 
-    def _predict_row(self, row: Row, folder: Path | None, extras: Sequence[str]) -> Json:
+    def _predict_row(self, row: Row, stem: Path | None, extras: Sequence[str]) -> Json:
         result = {"case": row.case, "status": "ok", "warning": ""}
         if empty := [column for column in self.predictor.reads if not row[column]]:
             return result | {"status": f"{row.place(empty[0])}: the cell is empty, and the model needs it."}
         try:
-            stem = folder / file_stem(row.case) if folder else None
             inference = self.infer(row)
             cells = self.predictor.to_cells(inference, stem, extras)
         except StorageError:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from locum.images.masks.slicer import write_segments
 from locum.images.scan import Scan
 from locum.images.structures import Mask
 from locum.images.writing import write_map
@@ -23,14 +24,34 @@ def volume_ml(voxels: int, like: Scan) -> float | None:
 
 
 def structure_cells(mask: Mask, like: Scan, stem: Path | None) -> Json:
-    """Write a DICOM segmentation if the scan was DICOM, and give its cell, or a warning on why that failed."""
-    if not stem or not like.frames:
-        return {}
-    from locum.images.dicom.segmentation import write_segmentation
+    """Write a named mask in the formats that viewers can edit, and give their cells, with a warning if one failed.
 
-    path = stem.with_name(f"{stem.name}.seg.dcm")
-    try:
-        write_segmentation(path, mask.channels[0], mask.names or (), like)
-    except (ValueError, AttributeError, KeyError, TypeError) as error:  # highdicom raises these for a deficient header.
-        return {"warning": f"No DICOM segmentation could be written: {error}."}
-    return {"dicom_seg": path}
+    Every volume gets a 3D Slicer segmentation. A DICOM scan gets a SEG and, if it is a volume, an RTSTRUCT.
+    """
+    cells: Json = {}
+    if stem and like.frames:
+        cells |= _dicom_cells(mask, like, stem)
+    if stem and like.kind == "volume":
+        cells["slicer_seg"] = stem.with_name(f"{stem.name}.seg.nrrd")
+        write_segments(cells["slicer_seg"], mask, like)
+    return cells
+
+
+def _dicom_cells(mask: Mask, like: Scan, stem: Path) -> Json:
+    from locum.images.dicom.segmentation import write_segmentation
+    from locum.images.dicom.sources import Sources
+    from locum.images.dicom.structure_set import write_structure_set
+
+    formats = [("dicom_seg", "DICOM segmentation", "seg", write_segmentation)]
+    formats += [("rtstruct", "RTSTRUCT", "rtstruct", write_structure_set)] * (like.kind == "volume")
+    cells: Json = {}
+    sources = None
+    for column, title, suffix, write in formats:
+        try:
+            sources = sources or Sources.of(like)
+            write(path := stem.with_name(f"{stem.name}.{suffix}.dcm"), mask, like, sources)
+            cells[column] = path
+        except (ValueError, AttributeError, KeyError, TypeError) as error:  # A deficient header raises any of these.
+            cause = str(error).rstrip(".")
+            cells["warning"] = f"{cells.get('warning', '')} No {title} could be written: {cause}.".strip()
+    return cells

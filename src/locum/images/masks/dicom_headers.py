@@ -43,9 +43,15 @@ def is_dicom(file: Path) -> bool:
 
 def mask_header(file: Path) -> MaskHeader | None:
     """Read the start of a file, and give None unless it is a SEG or an RTSTRUCT."""
-    if not is_dicom(file) or _read_until(file, MODALITY_TAG).get("Modality") not in MODALITIES:
-        return None
-    header = _read_until(file, LAST_HEADER_TAG)
+    try:
+        if is_dicom(file) and _read_until(file, MODALITY_TAG).get("Modality") in MODALITIES:
+            return _parsed(file, _read_until(file, LAST_HEADER_TAG))
+    except Exception as error:  # pydicom parses lazily, so damage surfaces as any kind of exception.
+        raise InputError(f"{file} has a damaged header ({error}). Export it again.") from error
+    return None
+
+
+def _parsed(file: Path, header: Dataset) -> MaskHeader:
     frames = list(header.get("ReferencedFrameOfReferenceSequence") or [])
     series = _items([header], "ReferencedSeriesSequence")
     series += _items(_items(frames, "RTReferencedStudySequence"), "RTReferencedSeriesSequence")

@@ -13,7 +13,7 @@ from locum.images.structures import Crop
 
 ON_SLICE = 0.25  # The distance from a slice within which a plane is that slice, as a share of the spacing.
 MAX_SLICE_MM = 12.0  # A wider gap between two planes is empty space, and not a thick slice.
-MAX_SIDE, COARSE_SIDE = 768, 64  # Pixels of the planes that oblique structures, and estimates, are drawn on.
+MAX_SIDE, COARSE_SIDE = 768, 100  # Pixels of the planes that oblique structures, and estimates, are drawn on.
 
 
 class Figure(Protocol):
@@ -77,6 +77,8 @@ class Planes:
         middle = apply_affine(scan.affine, np.array(scan.shape) // 2) @ normal
         on_slices = is_parallel and _are_whole((depths - middle) / own)
         near = np.sort(gaps[gaps <= max(MAX_SLICE_MM, 1.1 * own)])
+        if is_parallel and (slabs := _source_slabs(scan, normal, depths, own)):
+            return cls(normal, depths, *slabs, axis, are_slices=True)
         if spacing and (len(gaps) or not (is_own and on_slices)) and _are_whole(gaps / spacing, least=1):
             reach = np.full(len(depths) + 1, spacing / 2)
         elif not len(near) or (on_slices and (is_own or len(near) < 2 or near[0] < 1.5 * own)):
@@ -126,6 +128,7 @@ class Planes:
         if (is_inside := contains(scan, bounds)).all():
             return 0.0
         to_pixel, size = self._lattice(bounds, 0, COARSE_SIDE)
+        to_pixel[:, 3] -= 0.5  # No sample then lies on the very edge.
         to_world = np.linalg.inv(np.vstack([to_pixel, [*self.normal, 0], [0, 0, 0, 1]]))
         pixels = [np.argwhere(figure.draw(to_pixel, size)) for figure in figures.values()]
         depths = np.repeat(self.depths[list(figures)], list(map(len, pixels)))
@@ -170,6 +173,21 @@ class Planes:
         pixel = max(pixel, np.ptp(flat, axis=0).max() / max_side)
         size = np.ceil(np.ptp(flat, axis=0) / pixel).astype(int) + 1
         return np.column_stack([axes, -flat.min(axis=0)]) / pixel, tuple(size.tolist())
+
+
+def _source_slabs(
+    scan: Scan, normal: np.ndarray, depths: np.ndarray, spacing: float
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Give the slabs of planes that lie on the original slices of a series that was resampled to one thickness."""
+    frames = set(scan.frames)
+    if not 1 < len(frames) < len(scan.frames):
+        return None
+    slices = np.sort([frame.position * (-1, -1, 1) @ normal for frame in frames])
+    nearest = np.abs(depths[:, None] - slices).argmin(axis=1)
+    if np.abs(depths - slices[nearest]).max() > ON_SLICE * spacing or len(set(nearest)) < len(nearest):
+        return None
+    ends = np.r_[slices[0] - spacing, (slices[1:] + slices[:-1]) / 2, slices[-1] + spacing]
+    return ends[nearest], ends[nearest + 1]
 
 
 def _are_whole(values: np.ndarray, least: float = -np.inf) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pydicom
 from pydicom import Dataset
+from pydicom.dataelem import RawDataElement
 
 from locum.errors import InputError, quoted_list
 from locum.images.masks.contours import Contours
@@ -36,8 +37,10 @@ class _Contour:
 def read_rtstruct(header: MaskHeader, selection: Selection, scan: Scan | None) -> Mask:
     """Read the chosen regions onto the scan's grid. With no scan, that is one of 1 mm around them."""
     dataset = pydicom.dcmread(header.file, force=True)
-    if "ROIContourSequence" not in dataset or "StructureSetROISequence" not in dataset:
-        raise InputError(f"{header.file} is truncated: it ends before its contours. Export it again.")
+    # pydicom gives what there is of a sequence that was cut short, and says nothing.
+    stored = dataset.get_item("ROIContourSequence")
+    if stored is None or (isinstance(stored, RawDataElement) and len(stored.value or b"") < stored.length):
+        raise InputError(f"{header.file} is truncated: it lacks some of its contours. Export it again.")
     rois = {int(roi.ROINumber): roi for roi in dataset.StructureSetROISequence}
     names = {
         number: full_name(text(roi, "ROIName"), text(roi, "ROIDescription")) or f"ROI {number}"
