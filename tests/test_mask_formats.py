@@ -242,6 +242,21 @@ def test_a_folder_has_a_file_for_each_structure(tmp_path, ct):
         locum.read_mask(folder, ct)
 
 
+def test_a_pictures_structures_come_from_a_folder_or_from_slicer(tmp_path):
+    expected = {"cup": TUMOUR[..., 4].T, "disc": LIVER[..., 4].T}
+    (tmp_path / "masks").mkdir()
+    for name, inside in expected.items():
+        Image.fromarray(inside).save(tmp_path / "masks" / f"{name}.png")
+    Image.fromarray(noise()[..., :3].swapaxes(0, 1).astype(np.uint8)).save(tmp_path / "eye.png")
+    layers, fields = [TUMOUR[..., 4:5], LIVER[..., 4:5]], [{"Name": name} for name in expected]
+    for path in (tmp_path / "masks", slicer_file(tmp_path / "a.seg.nrrd", layers, (0, 0, 0), fields)):
+        assert as_lists(locum.read_mask(path, tmp_path / "eye.png").segments) == as_lists(expected)
+    clip = Scan("clip", np.zeros((3, 26, 30)))
+    assert as_lists(locum.read_mask(tmp_path / "masks#structure=cup", clip).segments) == as_lists(
+        {"cup": np.stack([expected["cup"]] * 3)}
+    )
+
+
 def test_a_dicom_folder_is_a_label_map_or_holds_one_mask(tmp_path, ct):
     folder = export(tmp_path / "labels", slices(LIVER.astype(np.uint8), GRID))
     Image.fromarray(np.zeros((4, 4), np.uint8)).save(folder / "thumbnail.png")

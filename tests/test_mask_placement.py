@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import SimpleITK
 from helpers import row_of, saved
-from mask_files import GRID, SHAPE, block, noise, series
+from mask_files import GRID, SERIES, SHAPE, block, noise, rectangle, rtstruct, series
 from nibabel.affines import from_matvec
 from PIL import Image
 
 import locum
 from locum.preprocessing.loading import Columns, load_case
+from locum.preprocessing.plan import Registration
 
 LESION = block((3, 13), (4, 12), (2, 6)).astype(np.uint8)
 pytestmark = pytest.mark.filterwarnings("ignore::locum.InputWarning")
@@ -120,6 +121,25 @@ def test_another_scan_of_the_row_confirms_a_masks_grid_and_another_mask_does_not
     assert case.mask.notices == ("40% of it lies outside the scan, and is left out",)
     with pytest.raises(locum.InputError, match="put that scan in the same row"):
         load_case(row_of(t1=scan, roi=mask, mask=mask), Columns(("t1",), "mask"))
+    assert (locum.read_mask(mask, scan, drawn_on=t2).segments["1"] == block((0, 6), (4, 12), (2, 6))).all()
+
+
+def test_a_scan_that_lost_its_header_does_not_take_a_mask_by_position(tmp_path):
+    with pytest.raises(locum.InputError, match="one of the two headers"):
+        locum.read_mask(
+            saved(tmp_path / "a.nii", LESION, shifted(0, 0, 4)), saved(tmp_path / "b.nii", noise(), np.eye(4))
+        )
+
+
+def test_contours_go_to_the_series_that_they_refer_to_and_move_with_it(tmp_path, monkeypatch):
+    for name, uid in (("t1", "1.5"), ("t2", SERIES)):
+        series(tmp_path / name, SeriesInstanceUID=uid)
+    path = rtstruct(tmp_path / "rs", {"GTV": [rectangle((3, 13), (4, 12), number) for number in range(2, 6)]})
+    monkeypatch.setattr("locum.preprocessing.loading.rigid_correction", lambda *_: from_matvec(np.eye(3), (0, 0, 6)))
+    row = row_of(t1=tmp_path / "t1", t2=tmp_path / "t2", mask=path)
+    mask = load_case(row, Columns(("t1", "t2"), "mask"), Registration(enabled=True)).mask
+    assert (mask.array == LESION).all()
+    assert mask.affine == pytest.approx(shifted(0, 0, 2))
 
 
 def test_pictures_on_a_white_ground(tmp_path):

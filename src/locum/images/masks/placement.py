@@ -19,7 +19,7 @@ ON_LATTICE = 0.05  # In voxels. Headers round their numbers.
 NOTED_OUTSIDE, MAX_OUTSIDE = 0.01, 0.2  # The share of a mask that lies outside its scan.
 SAMPLED_VOXELS = 20_000
 REMEDY = "Check that it is this case's, and that it was saved with the scan's position and orientation."
-OTHER_SCAN = "If it was drawn on another scan of this case, put that scan in the same row of the table."
+OTHER_SCAN = "If it was drawn on another scan of this case, put that scan in the same row (in Python, `drawn_on`)."
 
 
 def place(mask: Mask, scan: Scan, others: Sequence[Scan] = (), witnesses: Witnesses = tuple) -> Mask:
@@ -124,7 +124,8 @@ def _doubt(mask: Mask, scan: Scan) -> str | None:
     if not mask.has_position or (is_identity and not _same_box(mask, scan, tolerance=1.5, any_voxels=True)):
         return f"the mask's file states no position, and {sizes}, so it cannot be placed. Save it on the scan's grid."
     same_voxels = np.allclose(*(np.sort(voxel_sizes(each.affine)) for each in (mask, scan)), rtol=0.01)
-    if sorted(mask.shape) != sorted(scan.shape) or not (same_voxels or has_unit_voxels) or not mask.array.any():
+    is_suspect = same_voxels or has_unit_voxels or np.allclose(voxel_sizes(scan.affine), 1)  # 1 mm is a placeholder.
+    if sorted(mask.shape) != sorted(scan.shape) or not is_suspect or not mask.array.any():
         return None
     if _outside(mask, scan)[0] > 0.995:
         return outside_problem(1)

@@ -14,21 +14,24 @@ from locum.images.reading import read
 from locum.images.scan import Scan
 from locum.images.structures import Mask
 
+ScanOrPath = Scan | str | PathLike[str]
 
-def read_mask(path: str | PathLike[str], scan: Scan | str | PathLike[str]) -> Mask:
+
+def read_mask(path: str | PathLike[str], scan: ScanOrPath, *, drawn_on: ScanOrPath | None = None) -> Mask:
     """Read a label map, a DICOM SEG, an RTSTRUCT, a 3D Slicer `.seg.nrrd`, or a folder with a file for each structure.
 
     Args:
         path: The file or folder. Keep only some structures as in `read_mask("rs.dcm#structure=GTV*+CTV", scan)`.
         scan: The scan that the mask belongs to, as a path or from `locum.read`.
+        drawn_on: Another scan of the case, which shows that a mask on its grid is not misplaced.
 
     Returns:
         The mask on the scan's grid. Its `segments` maps each structure's name, or else its number as text, to a
         boolean array shaped like `scan.array`, without any axis of colour. Any assumption or correction is listed in
         its `notices`, and issued as an `InputWarning`.
     """
-    scan = scan if isinstance(scan, Scan) else read(scan)
-    mask = reading.read_mask(Path(path), scan)
+    scan, *others = (each if isinstance(each, Scan) else read(each) for each in (scan, drawn_on) if each is not None)
+    mask = reading.read_mask(Path(path), scan, witnesses=lambda: others)
     for notice in mask.notices:
         warnings.warn(f"{path}: {notice}.", InputWarning, stacklevel=2)
     if scan.kind == "clip":

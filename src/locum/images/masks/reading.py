@@ -35,7 +35,7 @@ def read_mask(path: Path, scan: Scan | None = None, others: Sequence[Scan] = (),
     try:
         selection = Selection.of(path)
         if mask := _read_dicom_mask(selection, [scan, *others] if scan else []):
-            return mask
+            return placed(mask)  # It is on the grid of the scan that it was drawn on, which may be one of the others.
         if _is_folder_of_structures(selection.path):
             return read_folder(selection, scan, placed)
         return placed(read_segments(selection, scan) or _chosen_labels(selection, scan))
