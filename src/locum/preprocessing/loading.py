@@ -61,6 +61,7 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
     """Read and check a row. If its scans are registered, a mask moves with the scan that it was drawn on."""
     scans, problems, masks = read_scans(row, [column for column in columns.scans if row[column]]), Problems(), {}
     lead_column = min(scans, key=lambda column: LEAD_ORDER.index(scans[column].kind))
+    scans = {column: _pixel_on_pixel(scan, scans[lead_column]) for column, scan in scans.items()}
     lead = scans[lead_column]
     for column, scan in scans.items() if columns.voxelwise else ():
         with problems.collecting(), error_location(row.place(column)):
@@ -132,6 +133,13 @@ def _centre(row: Row, given: str | None, scan: Scan) -> np.ndarray | None:
             f" {middle}."
         )
     return point
+
+
+def _pixel_on_pixel(picture: Scan, lead: Scan) -> Scan:
+    """Give a picture or clip of the lead's size the lead's pixel spacing, which a PNG of it or its mask lacks."""
+    if "volume" in (picture.kind, lead.kind) or picture.shape[1:] != lead.shape[1:]:
+        return picture
+    return replace(picture, affine=lead.affine, in_mm=lead.in_mm)
 
 
 def _require_overlap(scan: Scan, lead: Scan, lead_column: str) -> None:
