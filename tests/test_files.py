@@ -119,6 +119,7 @@ def test_masks_are_read_as_labels(tmp_path):
     indexed.save(tmp_path / "palette.png")
     assert (read_mask(tmp_path / "palette.png").array == two).all()
     assert (read_mask(saved(tmp_path / "floats.nii", two[..., None] * np.float32(1.00001))).array[..., 0] == two).all()
+    assert (read_mask(saved(tmp_path / "slope.nii", two[..., None].choose([0, 0.996, 2]))).array[..., 0] == two).all()
     for ground, stroke in ((255, 255), (0, 0)):
         Image.fromarray(np.dstack([np.where(DISC, stroke, ground)] * 3 + [255 * DISC]).astype(np.uint8)).save(
             tmp_path / "a.png"

@@ -21,7 +21,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import locum
-from locum.cohort.output import file_stems, folder_name
+from locum.cohort.output import file_stem, file_stems
 from locum.images.dicom import segmentation
 from locum.images.overlays import structure_colour
 from locum.images.writing import write_map, write_volume
@@ -223,4 +223,17 @@ def test_files_keep_their_cases_names_unless_unsafe_or_colliding():
     assert [case for case, stem in stems.items() if stem == case] == plain
     assert not {stem.partition(".")[0].lower() for stem in stems.values()} & {"con", "nul", "com1", ""}
     assert len({stem.lower() for stem in file_stems(["A", "a", stems["A"]]).values()}) == 3
-    assert (folder_name("student"), folder_name("baseline+flair")[:15]) == ("student", "baseline_flair.")
+    assert (file_stem("student"), file_stem("baseline+flair")[:15]) == ("student", "baseline_flair.")
+
+
+@pytest.mark.filterwarnings("ignore::locum.InputWarning")
+def test_a_series_with_two_thicknesses_gets_masks_on_its_own_images(tmp_path):
+    thin = slices(noise((30, 26, 5)), GRID, SliceThickness=3)
+    thick = slices(noise((30, 26, 4)), GRID @ from_matvec(np.diag([1, 1, 3]), (0, 0, 6)), SliceThickness=9)
+    scan = locum.read(export(tmp_path / "scan", [*thin, *thick]))
+    inside = block((3, 9), (4, 12), (2, 11), shape=scan.shape)  # Up to the far side of the second thick slice.
+    cells = assert_round_trip(tmp_path, scan, {"mass": inside})
+    contours = pydicom.dcmread(cells["rtstruct"]).ROIContourSequence[0].ContourSequence
+    assert [(each.ContourImageSequence[0].ReferencedSOPInstanceUID, each.ContourData[2]) for each in contours] == [
+        (each.SOPInstanceUID, each.ImagePositionPatient[2]) for each in [*thin[2:], *thick[:2]]
+    ]

@@ -79,6 +79,10 @@ def test_a_mask_that_lost_the_gantrys_tilt_gets_it_back(tmp_path):
     assert_placed(saved(tmp_path / "a.nii", LESION, GRID), series(tmp_path / "ct", tilted), "tilt")
 
 
+def test_a_mask_whose_origin_alone_is_off_goes_voxel_on_voxel(tmp_path, scan):
+    assert_placed(saved(tmp_path / "a.nii", LESION, shifted(8, 6, 0)), scan, "lies 10 mm from its grid")
+
+
 def test_cropped_padded_reoriented_and_finer_masks_need_no_notice(tmp_path, scan):
     tight = nibabel.Nifti1Image(LESION, GRID).slicer[3:13, 4:12, 2:6]
     turned = nibabel.Nifti1Image(LESION, GRID).as_reoriented([(2, -1), (0, 1), (1, -1)])
@@ -92,7 +96,7 @@ def test_cropped_padded_reoriented_and_finer_masks_need_no_notice(tmp_path, scan
 @pytest.mark.parametrize(
     ("array", "affine", "cause"),
     [
-        (LESION, shifted(8, 6, 0), "the scan's size, but its header puts it up to 10 mm away"),
+        (LESION, shifted(90, 0, 0), "outside the scan in world space"),
         (LESION, np.diag([-1, -1, 1, 1]) @ shifted(1, 1, 0), "the scan's size, but its header puts it"),
         (LESION.transpose(1, 0, 2), GRID, "axes seem to be in another order"),
         (LESION[:20], shifted(-7, 0, 0), r"outside the scan in world space \(40% of it\)"),
@@ -119,8 +123,9 @@ def test_another_scan_of_the_row_confirms_a_masks_grid_and_another_mask_does_not
     case = load_case(row_of(t1=scan, age=61, t2=t2, mask=mask), Columns(inputs, "mask"))
     assert case.mask.affine == pytest.approx(grid)
     assert case.mask.notices == ("40% of it lies outside the scan, and is left out",)
-    with pytest.raises(locum.InputError, match="put that scan in the same row"):
-        load_case(row_of(t1=scan, roi=mask, mask=mask), Columns(("t1",), "mask"))
+    alone = load_case(row_of(t1=scan, roi=mask, mask=mask), Columns(("t1",), "mask"))
+    assert alone.mask.affine == pytest.approx(GRID)
+    assert "lies 7 mm from its grid" in alone.mask.notices[0]
     assert (locum.read_mask(mask, scan, drawn_on=t2).segments["1"] == block((0, 6), (4, 12), (2, 6))).all()
 
 

@@ -1,4 +1,4 @@
-"""Public DICOM SEG, RTSTRUCT and 3D Slicer files, against their publishers' own voxel masks."""
+"""Public DICOM SEG, RTSTRUCT and 3D Slicer files against their publishers' voxel masks, and awkward masks."""
 
 import json
 
@@ -37,3 +37,36 @@ def test_a_mask_has_about_that_volume_without_its_scan(row):
     for name, inside in mask.segments.items():
         ml = inside.sum() * abs(np.linalg.det(mask.affine)) / 1000
         assert ml == pytest.approx(expected[name]["ml"], rel=0.03)
+
+
+@pytest.mark.filterwarnings("ignore::locum.InputWarning")
+@pytest.mark.parametrize(
+    ("case", "notice"),
+    [
+        ("mask_as_dicom_seg", None),
+        ("mask_as_rtstruct", None),
+        ("mask_file_for_each_structure", None),
+        ("slicer_overlapping_layers", None),
+        ("slicer_values_differ_by_case", None),
+        ("labels_stored_with_a_slope", None),
+        ("mask_without_geometry", "states no position"),
+        ("mask_with_shifted_origin", "lies 28 mm from its grid"),
+        ("mask_on_white_ground", "white ground"),
+    ],
+)
+def test_awkward_masks_have_their_right_values(case, notice):
+    folder = SHARED / "awkward" / case
+    expected = json.loads((folder.parent / "expected.json").read_text())[case]
+    for row in read_rows(folder / "cases.csv"):
+        scan = locum.read(folder / row["scan"])
+        mask = locum.read_mask(folder / row["mask"], scan)
+        assert [notice in each for each in mask.notices] == [True] * bool(notice)
+        counts = {name: inside.sum() for name, inside in mask.segments.items()}
+        if pixels := expected.get("pixels"):
+            assert counts == {"128": pixels["ring"], "255": pixels["core"]}
+        elif voxels := expected.get("voxels") or expected.get("voxels_in_each_case"):
+            assert counts == voxels
+        else:
+            centre = apply_affine(scan.affine, np.argwhere(mask.array).mean(axis=0))
+            assert centre == pytest.approx(expected.get("centre_ras_mm") or expected["centre_ras_mm_voxel_on_voxel"])
+            assert list(counts.values()) == [108]

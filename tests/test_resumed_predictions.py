@@ -55,6 +55,21 @@ def resume(tmp_path):
     return again
 
 
+def test_a_new_case_that_differs_only_in_letter_case_takes_no_files_of_a_finished_one(tmp_path):
+    model, scan = locum.load_model(STORED, precision="fp32"), saved(tmp_path / "scan.nii", blob(6), GRID)
+
+    def predict(cases, **options):
+        rows = [{"case": case} | dict.fromkeys(model.predictor.reads, scan) for case in cases]
+        return model.predict(write_rows(tmp_path / "cases.csv", rows), tmp_path / "out", **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        predict(["Hippo_037", "b"], progress=Stops())
+    assert (tmp_path / "out/Hippo_037.nii.gz").exists()
+    names = {row[column] for row in predict(["hippo_037", "Hippo_037"]) for column in ("mask", "slicer_seg")}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {*names, "predictions.csv"}
+    assert len({name.lower() for name in names}) == 4
+
+
 def test_an_unchanged_row_is_kept(resume):
     assert resume()[1]
 

@@ -54,9 +54,9 @@ def file_stems(cases: Iterable[str]) -> dict[str, str]:
     return {case: case if _is_safe(case) and is_free(case, key) else _hashed(case) for case, key in keys.items()}
 
 
-def folder_name(arm: str) -> str:
-    """Give the name of an arm's folder. Run folders hold these, so the rule must not change."""
-    return arm if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", arm) else _hashed(arm)
+def file_stem(name: str) -> str:
+    """Give a file name that no other name can have, as for an arm. Run folders hold these, so the rule must stay."""
+    return name if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", name) else _hashed(name)
 
 
 def _is_safe(name: str) -> bool:

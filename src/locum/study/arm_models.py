@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from locum.cohort.output import create_folder, folder_name, require_unused
+from locum.cohort.output import create_folder, file_stem, require_unused
 from locum.errors import InputError, suggestion
 from locum.files import write_bytes
 from locum.model.manifest import CARD, MANIFEST, Location, network_file
@@ -43,7 +43,7 @@ def export(
 
 
 def arm_folder(run: Path, arm: str) -> Path:
-    return run / WORK / "arms" / folder_name(arm.lower())
+    return run / WORK / "arms" / file_stem(arm.lower())
 
 
 def save_arm(run: Path, arm: str, out: Path) -> Path:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter
 
-from locum.cohort.output import folder_name
+from locum.cohort.output import file_stem
 from locum.cohort.patients import Case
 from locum.files import file_lock, read_checksummed, stored_checksum, write_checksummed
 from locum.study.splits import Split
@@ -48,7 +48,7 @@ def read_outputs(study: Study, arm: Arm, split: Split) -> dict[Case, Any] | None
 
 def _files(study: Study, arm: Arm, split: Split) -> Iterator[tuple[Path, Sequence[Case]]]:
     """Yield each file with its cases. Its name has the network's checksum, so a retrained stage is scored again."""
-    cases, name = study.test_cases(arm, split), f"{split.repeat}-{split.fold}-{folder_name(arm.name)}"
+    cases, name = study.test_cases(arm, split), f"{split.repeat}-{split.fold}-{file_stem(arm.name)}"
     name += f"-{stored_checksum(stage_file(study, arm.stage, split))[:12]}" if isinstance(arm.stage, Stage) else ""
     for start in range(0, len(cases), CASES_PER_FILE):
         yield study.work / "outputs" / name / str(start), cases[start : start + CASES_PER_FILE]

@@ -27,8 +27,7 @@ def write_segmentation(path: Path, mask: Mask, scan: Scan, sources: Sources | No
     sources, crops = sources or Sources.of(scan), list(mask.crops())
     slices, omits = sources.slices, len(sources.slices) * len(crops) > MAX_WITH_EMPTY_FRAMES
     if omits and scan.kind == "volume":
-        filled = mask.array.any(axis=(0, 1))
-        slices = [each for each in slices if filled[each.index]] or slices[:1]
+        slices = [each for each in slices if mask.array[..., each.index].any()] or slices[:1]
     images = _single_frame_images(sources, slices, scan) if scan.kind == "volume" else [sources.header]
     segmentation = highdicom.seg.Segmentation(
         source_images=images,

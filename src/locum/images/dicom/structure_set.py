@@ -96,5 +96,6 @@ def _contours(crop: Crop, sources: Sources) -> Iterator[Dataset]:
 
 def _item(**tags: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(tags)
+    for name, value in tags.items():
+        setattr(dataset, name, value)
     return dataset

@@ -11,6 +11,7 @@ from pydicom import Dataset
 
 from locum.errors import InputError, quoted_list
 from locum.images.dicom.frames import files_under
+from locum.images.identify import first_bytes, is_dicom
 from locum.images.masks.selection import Selection
 from locum.images.scan import Scan
 
@@ -35,16 +36,10 @@ class MaskHeader:
         return scan.tag("SeriesInstanceUID") in self.series
 
 
-def is_dicom(file: Path) -> bool:
-    with file.open("rb") as stream:
-        start = stream.read(132)
-    return start[128:] == b"DICM" or (start[:2] in (b"\x08\x00", b"\x02\x00") and start[3:4] == b"\x00")
-
-
 def mask_header(file: Path) -> MaskHeader | None:
     """Read the start of a file, and give None unless it is a SEG or an RTSTRUCT."""
     try:
-        if is_dicom(file) and _read_until(file, MODALITY_TAG).get("Modality") in MODALITIES:
+        if is_dicom(first_bytes(file)) and _read_until(file, MODALITY_TAG).get("Modality") in MODALITIES:
             return _parsed(file, _read_until(file, LAST_HEADER_TAG))
     except Exception as error:  # pydicom parses lazily, so damage surfaces as any kind of exception.
         raise InputError(f"{file} has a damaged header ({error}). Export it again.") from error

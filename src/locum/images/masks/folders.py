@@ -11,17 +11,17 @@ from locum.errors import InputError, error_location, quoted_list
 from locum.images.geometry import regrid
 from locum.images.masks.label_maps import read_label_map
 from locum.images.masks.selection import Selection
-from locum.images.reading import READERS
 from locum.images.scan import Scan
 from locum.images.structures import Crop, Mask
 
 VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".hdr", ".mgz", ".mgh")
+PICTURE_ENDINGS = (".png", ".tif", ".tiff", ".bmp", ".gif", ".jpg", ".jpeg")
 
 
 def structure_files(folder: Path) -> list[tuple[str, Path]]:
     """List a folder's images by name, with their structures' names. Pictures beside volumes are only previews."""
     files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
-    for endings in (VOLUME_ENDINGS, tuple(READERS)):
+    for endings in (VOLUME_ENDINGS, PICTURE_ENDINGS):
         found = [
             (file.name[: -len(ending)].removesuffix(".seg"), file)
             for file in files

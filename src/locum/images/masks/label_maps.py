@@ -29,7 +29,7 @@ def read_label_map(path: Path, scan: Scan | None = None) -> Mask:
     array = _picture_labels(split_choice(path)[0], read.array) if read.kind == "photograph" else read.array
     _require_labels(path, array)
     labels = array if array.dtype.kind in "iub" else np.rint(array)
-    mask = Mask(**vars(read) | {"array": labels.astype(np.uint8 if labels.max() < 256 else np.int64, copy=False)})
+    mask = replace(Mask(**vars(read)), array=labels.astype(np.uint8 if labels.max() < 256 else np.int64, copy=False))
     is_whole = read.kind == "photograph" or (scan and read.kind == "volume" and read.shape == scan.shape)
     return _with_checked_ground(path, mask, read) if is_whole else mask  # A tight crop may well fill its border.
 
@@ -61,7 +61,8 @@ def _with_checked_ground(path: Path, mask: Mask, shown: Scan) -> Mask:
     is_white = bool((colour >= WHITE).all())
     if not others and not (is_white and is_picture):
         return mask
-    is_inverted = (is_white and 0 in others) if is_picture else (others == {0} and ground in (1, 255))
+    # With only two values, either could be the structure, and a wrong guess would teach the opposite.
+    is_inverted = others == {0} and (is_white if is_picture else ground in (1, 255))
     if share >= SURE_GROUND and is_inverted:
         raise InputError(
             f"{path} seems to be drawn on a {'white ground' if is_white else f'ground of {ground}'}, which fills"
@@ -71,7 +72,9 @@ def _with_checked_ground(path: Path, mask: Mask, shown: Scan) -> Mask:
         )
     if share >= SURE_GROUND and is_white and is_picture and others:
         notice = "it is drawn on a white ground, which was taken for the background"
-        return replace(mask, array=mask.array * ~is_ground[0], notices=(*mask.notices, notice))
+        notice += f", and its black for the label {ground}" * (0 in others)
+        array = np.where(mask.array == 0, ground, mask.array * ~is_ground[0]).astype(mask.array.dtype)
+        return replace(mask, array=array, notices=(*mask.notices, notice))
     notice = f"label {ground} fills most of it and of its border, but only 0 counts as background"
     return replace(mask, notices=(*mask.notices, notice))
 
@@ -91,8 +94,10 @@ def _picture_labels(path: Path, pixels: np.ndarray) -> np.ndarray:
 def _require_labels(path: Path, array: np.ndarray) -> None:
     filled = array[bounding_box(array)]
     values = np.unique(filled) if filled.size == array.size else np.union1d(filled, np.zeros(1, array.dtype))
-    is_integer = np.isfinite(values).all() and values.min() >= 0 and np.abs(values - np.rint(values)).max() < TOLERANCE
-    count = len(values)
+    count, is_integer = len(values), np.isfinite(values).all() and values.min() >= 0
+    if is_integer and (error := np.abs(values - np.rint(values)).max()) >= TOLERANCE:
+        # Labels that were scaled to 8 bits, with a slope, come back up to half of its step off.
+        is_integer = error <= min(values[-1] / 400, 0.25) and len(np.unique(np.rint(values))) == count
     if is_integer and (count <= MAX_UNCHECKED_LABELS or (count <= MAX_LABELS and _forms_regions(filled, values))):
         return
     shown = ", ".join(f"{value:g}" for value in values[:10]) + (f" ... {values[-1]:g}" if count > 10 else "")

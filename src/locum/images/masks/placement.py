@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, product
 
 import numpy as np
-from nibabel.affines import apply_affine, voxel_sizes
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 
 from locum.errors import InputError
 from locum.images.geometry import contains, overlap
@@ -51,9 +51,15 @@ def place(mask: Mask, scan: Scan, others: Sequence[Scan] = (), witnesses: Witnes
         return any(each.has_position and (_same_box(mask, each) or _is_crop(mask, each)) for each in found)
 
     if (doubt := _doubt(mask, scan)) and not is_confirmed():
-        raise InputError(doubt)
-    if not doubt and mask.array.any() and (notice := _oddity(mask, scan)) and not is_confirmed():
-        mask = replace(mask, notices=(*mask.notices, notice))
+        if not _is_only_shifted(mask, scan):
+            raise InputError(doubt)
+        notice = (
+            f"it has the scan's size and voxels but lies {_distance(mask, scan)} from its grid, so it was laid on"
+            " the scan voxel by voxel; if it was drawn on another scan, put that in the same row"
+        )
+        return replace(mask, affine=scan.affine, notices=(*mask.notices, notice))
+    if not doubt and mask.array.any() and (oddity := _oddity(mask, scan)) and not is_confirmed():
+        mask = replace(mask, notices=(*mask.notices, oddity))
     return _checked_for_overlap(mask, scan, lambda: bool(doubt) or _is_crop(scan, mask) or is_confirmed())
 
 
@@ -123,7 +129,7 @@ def _doubt(mask: Mask, scan: Scan) -> str | None:
     is_identity = has_unit_voxels and _is_at_origin(mask) and not (is_crop and _is_at_origin(scan))
     if not mask.has_position or (is_identity and not _same_box(mask, scan, tolerance=1.5, any_voxels=True)):
         return f"the mask's file states no position, and {sizes}, so it cannot be placed. Save it on the scan's grid."
-    same_voxels = np.allclose(*(np.sort(voxel_sizes(each.affine)) for each in (mask, scan)), rtol=0.01)
+    same_voxels = np.allclose(np.sort(voxel_sizes(mask.affine)), np.sort(voxel_sizes(scan.affine)), rtol=0.01)
     is_suspect = same_voxels or has_unit_voxels or np.allclose(voxel_sizes(scan.affine), 1)  # 1 mm is a placeholder.
     if sorted(mask.shape) != sorted(scan.shape) or not is_suspect or not mask.array.any():
         return None
@@ -131,11 +137,22 @@ def _doubt(mask: Mask, scan: Scan) -> str | None:
         return outside_problem(1)
     if mask.shape != scan.shape:
         return f"the mask's axes seem to be in another order than its header says: {sizes}. {REMEDY} {OTHER_SCAN}"
-    distance = np.linalg.norm(apply_affine(mask.affine - scan.affine, _corners(mask)), axis=1).max()
     return (
-        f"the mask has the scan's size, but its header puts it up to {distance:.3g} mm away, so one of the two headers"
-        f" is probably wrong. {REMEDY} {OTHER_SCAN}"
+        f"the mask has the scan's size, but its header puts it up to {_distance(mask, scan)} away, so one of the"
+        f" two headers is probably wrong. {REMEDY} {OTHER_SCAN}"
     )
+
+
+def _is_only_shifted(mask: Mask, scan: Scan) -> bool:
+    """Say whether a mask differs from its scan's grid in its origin alone, and still lies near the scan."""
+    unshifted = replace(mask, affine=from_matvec(mask.affine[:3, :3], scan.affine[:3, 3]))
+    is_alike = mask.shape == scan.shape and np.allclose(mask.affine[:3, :3], scan.affine[:3, :3], atol=1e-2)
+    return is_alike and _same_box(unshifted, scan) and _outside(mask, scan)[0] < 1
+
+
+def _distance(mask: Mask, scan: Scan) -> str:
+    mm = np.linalg.norm(apply_affine(mask.affine - scan.affine, _corners(mask)), axis=1).max()
+    return f"{mm:.0f} mm" if mm >= 10 else f"{mm:.2g} mm"
 
 
 def _oddity(mask: Mask, scan: Scan) -> str | None:

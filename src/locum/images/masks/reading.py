@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from locum.errors import InputError
+from locum.images.identify import first_bytes, is_dicom
 from locum.images.masks.folders import read_folder, structure_files
 from locum.images.masks.label_maps import read_label_map
 from locum.images.masks.placement import Witnesses, place
 from locum.images.masks.selection import Selection
 from locum.images.masks.slicer import read_segments
-from locum.images.reading import READERS
 from locum.images.scan import Scan
 from locum.images.signature import content_digest
 from locum.images.structures import Mask
@@ -49,7 +49,7 @@ def read_mask(path: Path, scan: Scan | None = None, others: Sequence[Scan] = (),
 def mask_digest(path: Path) -> str:
     """Give a checksum that changes whenever a mask or its names would. It needs no scan."""
     selection = Selection.of(path)
-    if not selection.path.is_dir() and selection.path.name.lower().endswith(tuple(READERS)):
+    if not _may_be_dicom(selection.path):
         mask = read_mask(path)
         members = {value: sorted(names) for value, names in mask.members.items()}
         return sha256(repr((content_digest(mask), mask.has_position, mask.names, members)).encode()).hexdigest()
@@ -74,7 +74,7 @@ def mask_digest(path: Path) -> str:
 
 def _read_dicom_mask(selection: Selection, scans: Sequence[Scan]) -> Mask | None:
     path = selection.path
-    if not path.exists() or (path.is_file() and path.name.lower().endswith(tuple(READERS))):
+    if not _may_be_dicom(path):
         return None
     from locum.images.masks.dicom_headers import drawn_on, find_mask, require_same_patient
     from locum.images.masks.rtstruct import read_rtstruct
@@ -87,14 +87,17 @@ def _read_dicom_mask(selection: Selection, scans: Sequence[Scan]) -> Mask | None
     return (read_seg if header.modality == "SEG" else read_rtstruct)(header, selection, scan)
 
 
+def _may_be_dicom(path: Path) -> bool:
+    return path.is_dir() or (path.is_file() and is_dicom(first_bytes(path)))
+
+
 def _is_folder_of_structures(path: Path) -> bool:
     """Say whether a path is a folder of images. A DICOM export may hold a stray picture, and is none."""
     if not path.is_dir() or not structure_files(path):
         return False
     from locum.images.dicom.frames import files_under
-    from locum.images.masks.dicom_headers import is_dicom
 
-    return not any(map(is_dicom, files_under(path)))
+    return not any(is_dicom(first_bytes(file)) for file in files_under(path))
 
 
 def _chosen_labels(selection: Selection, scan: Scan | None) -> Mask:

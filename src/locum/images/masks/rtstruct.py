@@ -59,7 +59,8 @@ def read_rtstruct(header: MaskHeader, selection: Selection, scan: Scan | None) -
 
     drawings, by_frame = [], defaultdict(list)
     for contour in contours:
-        by_frame[text(rois[contour.roi], "ReferencedFrameOfReferenceUID")].append(contour)
+        frame = text(rois[contour.roi], "ReferencedFrameOfReferenceUID") or min(header.frames, default="")
+        by_frame[frame].append(contour)
     for frame, in_frame in by_frame.items():
         for normal, parallel in _by_orientation(in_frame, scan):
             wanted = [each for each in parallel if names[each.roi] in chosen]
@@ -79,7 +80,7 @@ def read_rtstruct(header: MaskHeader, selection: Selection, scan: Scan | None) -
 
 def _contours(header: MaskHeader, dataset: Dataset) -> tuple[list[_Contour], defaultdict[int, set[str]]]:
     """Give the closed contours, the largest first, and the geometric types that each ROI has."""
-    found, kinds = {}, defaultdict[int, set[str]](set)
+    found, kinds = dict[object, _Contour](), defaultdict[int, set[str]](set)
     for roi in dataset.ROIContourSequence:
         number = int(roi.ReferencedROINumber)
         for item in roi.get("ContourSequence") or []:

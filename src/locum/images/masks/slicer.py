@@ -92,7 +92,7 @@ def write_segments(path: Path, mask: Mask, like: Scan) -> None:
 
     The header is written here, since ITK cannot mark an axis as Slicer's list, and pynrrd writes only ASCII.
     """
-    layers, counts, fields = [np.zeros(like.shape, np.uint8, order="F")], [0], {}
+    layers, counts, fields = [np.zeros(like.shape, np.uint8, order="F")], [0], dict[str, object]()
     for index, (name, crop) in enumerate(mask.crops()):
         is_free = (
             count < MAX_LABEL_VALUE and not np.logical_and(each[crop.box], crop.inside).any()
