@@ -10,13 +10,11 @@ import torch
 from helpers import row_of
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 from torch.nn import functional
 
 import locum
 from locum.cohort.cache import SCANS, Cache, Recipe
 from locum.cohort.patients import Case
-from locum.evidence.estimates import Outcomes, compare
 from locum.networks.keypoints import LargeKernel
 from locum.networks.swin import SwinRetina
 from locum.tasks.match import method
@@ -237,20 +235,3 @@ def test_the_fire_protocol():
     expected |= {"acceptable": 0.4, "inaccurate": 0.4, "failed": 0.2}
     assert {name: metrics[name][0] for name in expected} == pytest.approx(expected)
     assert np.isnan(metrics["mauc"][1])
-
-
-def test_on_a_test_set_one_training_has_the_bootstrap_and_repeats_add_a_paired_t_test():
-    def outcomes(scores):
-        return Outcomes(np.arange(len(scores[0])), [{"s": each} for each in scores], [0 * each for each in scores])
-
-    def gain(first, second):
-        def mean(results, weights):
-            return {"s": weights @ results["s"] / weights.sum(axis=1)}
-
-        return compare(outcomes(first), outcomes(second), mean, folds=1)["s"]
-
-    second = np.random.default_rng(0).random((3, 30))
-    first = second + np.array([[0.3], [0.01], [0.1]])
-    assert gain(first[:1], second[:1])["p"] < 0.01
-    assert gain(first[:1, :3], second[:1, :3])["p"] == 0.25
-    assert gain(first, second)["p"] == pytest.approx(stats.ttest_rel(first.mean(1), second.mean(1)).pvalue)

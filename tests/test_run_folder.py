@@ -33,6 +33,8 @@ def test_only_the_model_and_the_report_are_readable_by_others(taught, phantoms, 
         os.umask(before)
     tmp_path.chmod(0o755)
     reports = {f"{folder}/{name}" for folder in ("run", "external") for name in ("report.html", "metrics.json")}
+    for pattern in ("*/figures/*.svg", "*/tables/*.csv"):
+        reports |= {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob(pattern)}
     assert readable_by_others(tmp_path) == reports | {f"run/model/{file.name}" for file in run.model.iterdir()}
 
 

@@ -12,7 +12,7 @@ from statsmodels.stats.multitest import multipletests
 from locum.evidence.calibration import fit_calibration
 from locum.evidence.classification import auc, average_precision, youden_threshold
 from locum.evidence.estimates import Outcomes, estimate
-from locum.evidence.significance import corrected_t_p, delong_p, holm
+from locum.evidence.significance import delong_p, holm
 
 seeds = st.integers(0, 10_000)
 
@@ -49,15 +49,6 @@ def test_delong_matches_the_definition_over_all_pairs(seed):
     contrast = np.array([1, -1])
     chi_square = (contrast @ wins.mean(axis=(1, 2))) ** 2 / (contrast @ covariance @ contrast)
     assert delong_p(truth, first, second) == pytest.approx(stats.chi2.sf(chi_square, 1))
-
-
-@given(seeds, st.integers(2, 10), st.integers(1, 3))
-def test_the_corrected_t_is_scipys_t_with_the_inflated_variance(seed, folds, repeats):
-    differences = np.random.default_rng(seed).normal(0.02, 0.03, folds * repeats)
-    plain = stats.ttest_1samp(differences, 0)
-    test_over_train = (1 / folds) / (1 - 1 / folds)
-    corrected = plain.statistic / np.sqrt(1 + len(differences) * test_over_train)
-    assert corrected_t_p(differences, folds) == pytest.approx(stats.f.sf(corrected**2, 1, plain.df))
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=8))

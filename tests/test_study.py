@@ -24,7 +24,8 @@ def plan_of(run):
 
 def test_the_run_folder_holds_its_files_and_no_cache(run):
     names = {path.name for path in run.folder.iterdir()}
-    assert names == {"plan.json", "metrics.json", "out_of_fold.csv", "report.html", "cases.html", "model", "stages"}
+    files = {"plan.json", "metrics.json", "out_of_fold.csv", "report.html", "cases.html"}
+    assert names == files | {"model", "stages", "figures", "tables"}
     assert json.loads((run.folder / "metrics.json").read_text()) == json.loads(json.dumps(run.metrics))
 
 
@@ -48,19 +49,21 @@ def test_every_arm_learns_and_its_figures_follow_from_its_predictions(run, arm):
     assert expected["auc"] > 0.7
 
 
-def test_comparisons_are_paired_differences_with_both_tests(run):
+def test_comparisons_are_paired_differences_whose_intervals_agree_with_their_tests(run):
     arms, compared = run.metrics["arms"], run.metrics["comparisons"]
     assert list(compared) == ["student - baseline", "student - control", "control - baseline"]
     figure = compared["student - baseline"]["auc"]
     assert figure["value"] == pytest.approx(arms["student"]["auc"]["value"] - arms["baseline"]["auc"]["value"])
-    assert figure["p"] >= max(figure["p_bootstrap"], figure["p_folds"])
+    for each in (each for figures in compared.values() for each in figures.values()):
+        assert (each["p"] < 0.05) != (each["low"] <= 0 <= each["high"])
     assert "p_delong" in figure
     assert "p_unadjusted" in compared["control - baseline"]["auc"]
 
 
 def test_what_may_leave_the_hospital_holds_no_id_path_or_picture(run, phantoms):
     private = re.compile(rf"(mri|echo)\d{{3}}|\.nii|\.avi|image/png|{re.escape(phantoms.parent.name)}")
-    for path in (run.report, run.folder / "metrics.json", run.model / "model.json", run.model / "README.md"):
+    files = [*run.folder.glob("figures/*"), *run.folder.glob("tables/*")]
+    for path in (run.report, run.folder / "metrics.json", run.model / "model.json", run.model / "README.md", *files):
         assert not private.search(re.sub(r"base64,[^\"]+", "", path.read_text())), path
     assert list(run.metrics["subgroups"]["site"]) == ["north", "south"]
     assert (run.folder / "cases.html").read_text().count("image/png") == 8

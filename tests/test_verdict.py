@@ -9,6 +9,7 @@ from helpers import QUICK
 
 from locum.evidence.classification import auc
 from locum.evidence.estimates import Outcomes, compare
+from locum.evidence.intervals import auc_range
 from locum.evidence.verdict import judge
 from locum.progress import Progress
 from locum.study.budget import make_budget
@@ -19,6 +20,7 @@ from locum.tasks.classify.config import ClassifySettings
 
 TRUTH = np.arange(88) < 19
 FOLD = np.arange(88) % 5
+RANGES = {"auc": auc_range(lambda results: TRUTH)}
 
 
 def only_auc(results, weights):
@@ -34,7 +36,7 @@ def simulated_verdict(random, student=1.5, baseline=1.5, control=1.5):
         return Outcomes(np.arange(len(TRUTH)), [{"score": score}], [FOLD])
 
     ours = arm(student)
-    return judge("AUC", *(compare(ours, arm(skill), only_auc, 5)["auc"] for skill in (baseline, control)))
+    return judge("AUC", *(compare(ours, arm(skill), only_auc, RANGES)["auc"] for skill in (baseline, control)))
 
 
 def test_equal_arms_are_told_apart_at_most_one_time_in_twenty():
@@ -72,7 +74,9 @@ def test_arms_that_differ_only_in_seed_are_told_apart_at_most_one_time_in_twenty
         train_arms(reseeded, make_budget(reseeded, 0, Progress()), Progress())
         trained, _ = collect(reseeded)
         arms.append(cross_fit(reseeded, study.arms[0], trained))
-    differences = [compare(*pair, study.scorer().metrics, 5)["auc"] for pair in combinations(arms, 2)]
+    differences = [
+        compare(*pair, study.scorer().metrics, study.scorer().ranges())["auc"] for pair in combinations(arms, 2)
+    ]
     assert np.std([each["value"] for each in differences]) > 0.01
     # The baseline doubles as the control, which makes "helped" as easy to reach as it can be.
     assert np.mean([judge("AUC", each, each).outcome != "no difference shown" for each in differences]) <= 0.05

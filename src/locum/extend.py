@@ -16,6 +16,7 @@ from locum.cohort.table import Row, parse_number, read_table
 from locum.errors import Problems, error_location, quoted_list
 from locum.evidence.classification import safe_divide, weighted_mean
 from locum.evidence.estimates import Results
+from locum.evidence.intervals import MetricRange
 from locum.images.scan import Scan
 from locum.inference.sliding_window import Network
 from locum.preprocessing.loading import Columns, load_as_planned
@@ -34,9 +35,9 @@ from locum.training.loop import Loss, OptimizerSpec, TrainSpec
 # fmt: off
 __all__ = [
     "SCANS", "Arm", "Case", "Choice", "Columns", "Dataset", "DynamicAxis", "Experiment", "Inference", "LabelSettings",
-    "ModelConfig", "OptimizerSpec", "Plan", "Predictor", "Preprocessing", "Recipe", "Schedule", "Scorer", "Section",
-    "Stage", "Stratum", "StudySettings", "Task", "TrainSpec", "choice", "load_as_planned", "option", "parse_number",
-    "plan_fixed_shape", "plan_inputs", "preprocess", "read_complete_rows", "read_table", "safe_divide",
+    "MetricRange", "ModelConfig", "OptimizerSpec", "Plan", "Predictor", "Preprocessing", "Recipe", "Schedule", "Scorer",
+    "Section", "Stage", "Stratum", "StudySettings", "Task", "TrainSpec", "choice", "load_as_planned", "option",
+    "parse_number", "plan_fixed_shape", "plan_inputs", "preprocess", "read_complete_rows", "read_table", "safe_divide",
     "supervised_task", "weighted_mean",
 ]
 # fmt: on

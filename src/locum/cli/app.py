@@ -204,7 +204,7 @@ def export(
 
 @app.command()
 def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run or an evaluation.")]) -> None:
-    """Write report.html again from metrics.json."""
+    """Write report.html, and its figures and tables, again from metrics.json."""
     from locum.report.pages import write_report
 
     print(f"Report: {write_report(run)}")

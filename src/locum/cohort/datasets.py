@@ -7,7 +7,7 @@ from typing import Any
 
 from locum.errors import InputError
 
-DATASET_JSON = "dataset.json"
+DATASET_JSON, SPLITS_JSON = "dataset.json", "splits_final.json"
 TRAIN_IMAGES, TEST_IMAGES = "imagesTr", "imagesTs"
 
 

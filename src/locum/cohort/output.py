@@ -38,8 +38,8 @@ def file_stem(case: str) -> str:
     return f"{readable}.{sha256(case.encode()).hexdigest()[:10]}"
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
-    with atomic_write(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, public: bool = False) -> None:
+    with atomic_write(path, public=public) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(map(_safe_cell, columns))
         writer.writerows([_safe_cell(row.get(column, "")) for column in columns] for row in rows)

@@ -6,6 +6,7 @@ import numpy as np
 
 from locum.evidence.classification import auc
 from locum.evidence.estimates import Figures, Outcomes, Results, estimate
+from locum.evidence.intervals import auc_range
 
 FOLDS = 5
 
@@ -37,5 +38,6 @@ def shortcut_aucs(features: Mapping[str, np.ndarray], labels: np.ndarray, patien
     aucs = {}
     for name, values in varying.items():
         scores = cross_val_predict(model, values.round(4), labels, cv=splits, method="predict_proba")
-        aucs[name] = estimate(Outcomes(patients, [{"scores": scores}], [np.zeros(len(labels))]), mean_auc)["auc"]
+        outcomes = Outcomes(patients, [{"scores": scores}], [np.zeros(len(labels))])
+        aucs[name] = estimate(outcomes, mean_auc, {"auc": auc_range(lambda results: labels)})["auc"]
     return aucs

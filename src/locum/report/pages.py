@@ -9,15 +9,25 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from locum.cohort.output import read_versioned
+from locum.cohort.output import create_folder, read_versioned, write_csv
 from locum.cohort.table import LeftOut, Row
-from locum.evidence.verdict import direction
-from locum.files import write_bytes
-from locum.report.charts import arm_colours, embedded_picture, forest_plot, line_chart
+from locum.evidence.intervals import ALPHA
+from locum.evidence.verdict import finding
+from locum.files import handle_write_errors, write_bytes
+from locum.report.charts import arm_colours, data_uri, embedded_picture
+from locum.report.figures import draw_figures
+from locum.report.tables import class_metrics, make_tables, overall_metrics
 from locum.tasks.contract import Json, Predictor
 
 RUN_FORMAT = 2
-ADDED_SINCE_FORMAT_1 = {"plan": None, "model": None, "lead_recovered": None, "shortcuts": None, "spread_over": "folds"}
+FIGURES, TABLES = "figures", "tables"
+ADDED_SINCE_FORMAT_1: Json = {
+    **dict.fromkeys(["plan", "model", "lead_recovered", "shortcuts", "question", "margin", "characteristics"]),
+    "spread_over": "folds",
+    "by_class": {},
+    "confusion": {},
+    "agreement": [],
+}
 
 
 @dataclass(frozen=True)
@@ -31,20 +41,23 @@ class Pictured:
 
 
 def write_report(folder: Path) -> Path:
-    """Write report.html from metrics.json alone, which holds nothing that may not leave the hospital."""
-    findings = read_versioned(folder / "metrics.json", RUN_FORMAT, "Name the folder of a finished run or evaluation.")
-    main = findings["main_metric"]
+    """Write report.html, with its figures and tables as files, from metrics.json alone. All may leave the hospital."""
+    stored = read_versioned(folder / "metrics.json", RUN_FORMAT, "Name the folder of a finished run or evaluation.")
+    findings = ADDED_SINCE_FORMAT_1 | stored
     colours = arm_colours(list(findings["arm_details"]))
-    differences = {name: figures[main] for name, figures in findings["comparisons"].items()}
-    _render(
-        folder / "report.html",
-        "report.html",
-        ADDED_SINCE_FORMAT_1 | findings,
-        colours=colours,
-        differences=differences,
-        forest=forest_plot(differences, findings["metric_names"][main], colours) if differences else None,
-        drawn=[(chart, line_chart(chart, colours)) for chart in findings["charts"]],
-    )
+    figures = draw_figures(findings, colours)
+    for figure in figures:
+        create_folder(folder / FIGURES)
+        write_bytes(folder / FIGURES / f"{figure.name}.svg", figure.svg, public=True)
+    for name, rows in make_tables(findings).items():
+        path = folder / TABLES / f"{name}.csv"
+        if rows:
+            create_folder(folder / TABLES)
+            write_csv(path, rows, list(rows[0]), public=True)
+        else:  # An earlier report of this run may have had subgroups.
+            with handle_write_errors(path):
+                path.unlink(missing_ok=True)
+    _render(folder / "report.html", "report.html", findings, colours=colours, figures=figures)
     return folder / "report.html"
 
 
@@ -80,8 +93,11 @@ def _render(path: Path, template: str, findings: Mapping[str, Any], **more: Any)
         "percent": lambda value: format(value, "z.0%").replace("-", "−"),
         "p_value": _p_value,
         "embedded": embedded_picture,
-        "direction": direction,
+        "finding": finding,
+        "data_uri": data_uri,
     }
+    if "metric_names" in findings:
+        more |= {"overall_metrics": overall_metrics(findings), "class_metrics": class_metrics(findings)}
     page = environment.get_template(template).render(findings, **more)
     write_bytes(path, page.encode(), b"\n", public=template != "cases.html")
 
@@ -95,4 +111,6 @@ def _number(value: float | None, signed: bool = False) -> str:
 
 
 def _p_value(value: float | None) -> str:
-    return "–" if value is None else "< 0.001" if value < 0.001 else f"{value:.3f}"
+    return (
+        "–" if value is None else "< 0.001" if value < 0.001 else f"{value:.{4 if abs(value - ALPHA) < 0.0005 else 3}f}"
+    )

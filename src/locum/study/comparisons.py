@@ -1,44 +1,86 @@
 """Compares the arms, reaches the verdict, and chooses the arm that becomes the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from locum.evidence.estimates import Outcomes, bootstrap, compare
+from locum.errors import InputError
+from locum.evidence.estimates import Figures, Outcomes, jackknife, ratio, subtract
+from locum.evidence.intervals import ALPHA, UNBOUNDED
 from locum.evidence.significance import holm
-from locum.evidence.verdict import Verdict, direction, judge
+from locum.evidence.verdict import (
+    Verdict,
+    describe_difference,
+    describe_margin,
+    direction,
+    figure_verdict,
+    is_within,
+    judge,
+)
 from locum.study.study import Study
-from locum.tasks.contract import Json
+from locum.tasks.contract import Json, Scorer
 from locum.tasks.stages import Arm
 
 # The verdict needs both of these to be significant, so they need no correction for being two.
 OVER_BASELINE = "student - baseline"
 OVER_CONTROL = "student - control"
-ONE_TRAINING = " Each arm was trained once, so the test does not see the randomness of training. --repeats 3 would."
+UNDER_TEACHER = "student - teacher"  # It is a question of its own, which only a margin asks.
+ONE_TRAINING = (
+    " Each arm was trained once, so this holds for these networks, and another seed may give another result."
+    " --repeats 3 would test the method."
+)
+
+
+def require_usable_margin(study: Study) -> None:
+    if study.settings.margin is None:
+        return
+    scorer = study.scorer()
+    limits, name = scorer.ranges().get(scorer.main_metric, UNBOUNDED), scorer.metric_names[scorer.main_metric]
+    if study.settings.margin >= limits.width:
+        raise InputError(
+            f"--margin {study.settings.margin:g}: {name} runs from {limits.low:g} to {limits.high:g}, so any loss would"
+            " be acceptable. Give the margin on that scale, such as 0.05 for five points."
+        )
 
 
 def compare_arms(study: Study, outcomes: Mapping[Arm, Outcomes]) -> dict[str, Json]:
     """Compare the student with the control, and each arm with its base arm or the baseline, on their shared cases."""
-    arms, scorer = {arm.name: arm for arm in outcomes}, study.scorer()
-    pairs = [("student", "baseline"), ("student", "control")]
-    for name, arm in arms.items():
-        if name not in ("student", "baseline"):
-            pairs.append((name, arm.variant_of.name if arm.variant_of else arm.ablation_of or "baseline"))
-    comparisons = {}
-    for names in pairs:
-        if not (shared := _on_shared_cases(study, outcomes, names)):
-            continue
-        first, second = shared
-        figures = compare(first, second, scorer.metrics, study.splits.folds)
-        if len(first.repeats) == 1 and len(set(first.patients)) == len(first.patients):
-            figures[scorer.main_metric] |= scorer.independent_tests(first.repeats[0], second.repeats[0])
-        comparisons[" - ".join(names)] = figures
+    margin, pairs = study.settings.margin, [("student", "baseline"), ("student", "control")]
+    pairs += [("student", "teacher")] if margin else []
+    for arm in outcomes:
+        if arm.name not in ("student", "baseline"):
+            pairs.append((arm.name, arm.variant_of.name if arm.variant_of else arm.ablation_of or "baseline"))
+    shared = {" - ".join(names): each for names in pairs if (each := _on_shared_cases(study, outcomes, names))}
+    return compare_pairs(shared, study.scorer(), (OVER_BASELINE, OVER_CONTROL, UNDER_TEACHER), margin)
 
-    ablations = [figures for name, figures in comparisons.items() if name not in (OVER_BASELINE, OVER_CONTROL)]
-    for metric in scorer.metric_names if ablations else []:
-        for figures, adjusted in zip(ablations, holm([each[metric]["p"] for each in ablations]), strict=True):
-            figures[metric] |= {"p_unadjusted": figures[metric]["p"], "p": adjusted}
+
+def compare_pairs(
+    pairs: Mapping[str, Sequence[Outcomes]], scorer: Scorer, unadjusted: Collection[str], margin: float | None = None
+) -> dict[str, Json]:
+    """Test each named pair of outcomes on the same cases. All but the `unadjusted` pairs get Holm's correction."""
+    differences = {name: subtract(one, other, scorer.metrics, scorer.ranges()) for name, (one, other) in pairs.items()}
+    comparisons = {name: {key: each.tested() for key, each in metrics.items()} for name, metrics in differences.items()}
+    family = [name for name in pairs if name not in unadjusted]
+    for metric in scorer.metric_names if family else []:
+        raw = [comparisons[name][metric]["p"] for name in family]
+        for name, p, adjusted in zip(family, raw, holm(raw), strict=True):
+            # At this level the interval leaves out zero exactly when the adjusted p is significant.
+            level = ALPHA * p / adjusted
+            figures = differences[name][metric].tested(level)
+            comparisons[name][metric] = figures | {"p": adjusted, "p_unadjusted": p, "confidence": 1 - level}
+
+    for name, (first, second) in pairs.items():
+        figures = comparisons[name][scorer.main_metric]
+        if len(first.repeats) == 1 and len(set(first.patients)) == len(first.patients):
+            figures |= scorer.independent_tests(first.repeats[0], second.repeats[0])
+        if name in unadjusted and figures["value"] is not None:
+            difference = differences[name][scorer.main_metric]
+            test, base = difference.test(), jackknife(second, scorer.metrics, scorer.ranges())[scorer.main_metric]
+            is_possible = base.value + test.detectable() < base.limits.high
+            figures["detectable"] = test.detectable() if is_possible else None
+            threshold = -margin if margin and test.value > -margin and not is_within(figures, margin) else 0
+            figures["repeats_needed"] = test.repeats_needed(threshold)
     return comparisons
 
 
@@ -48,8 +90,8 @@ def lead_recovered(study: Study, outcomes: Mapping[Arm, Outcomes], comparisons: 
     shared = _on_shared_cases(study, outcomes, ("student", "teacher", "baseline"))
     if not shared or direction(comparisons["teacher - baseline"][scorer.main_metric]) <= 0:
         return None
-    student, teacher, baseline = (bootstrap(each, scorer.metrics)[scorer.main_metric] for each in shared)
-    return ((student - baseline) / (teacher - baseline)).figures()
+    student, teacher, base = (jackknife(each, scorer.metrics, scorer.ranges())[scorer.main_metric] for each in shared)
+    return ratio(student.minus(base), teacher.minus(base))
 
 
 def _on_shared_cases(study: Study, outcomes: Mapping[Arm, Outcomes], names: Sequence[str]) -> list[Outcomes]:
@@ -61,25 +103,34 @@ def _on_shared_cases(study: Study, outcomes: Mapping[Arm, Outcomes], names: Sequ
     return [outcomes[arm].take(np.array([each[row] for row in rows])) for arm, each in zip(arms, places, strict=True)]
 
 
-def reach_verdict(study: Study, comparisons: Mapping[str, Json]) -> Verdict:
-    """Say whether the teacher helped, or why that was not tested."""
+def reach_verdict(study: Study, comparisons: Mapping[str, Json], arms: Mapping[str, Json] | None = None) -> Verdict:
+    """Say whether the teacher helped. If that was not tested, give the saved arm's figure, from those of the `arms`."""
     scorer, offered = study.scorer(), [arm.name for arm in study.experiment.arms]
-    main = {name: figures[scorer.main_metric] for name, figures in comparisons.items()}
-    name, helper = scorer.metric_names[scorer.main_metric], study.task.helper
+    main: dict[str, Figures] = {name: figures[scorer.main_metric] for name, figures in comparisons.items()}
+    name, helper, margin = scorer.metric_names[scorer.main_metric], study.task.helper, study.settings.margin
     if OVER_BASELINE in main and main[OVER_BASELINE]["value"] is None:
         why = f"{name} cannot be measured on these cases. Test the model with locum evaluate, on cases with answers."
         return Verdict("not tested", f"The {helper} was not tested", why)
     if OVER_BASELINE in main:
-        needs_control = "control" in offered
-        verdict = judge(name, main[OVER_BASELINE], main.get(OVER_CONTROL), needs_control=needs_control, helper=helper)
-        caveat = ONE_TRAINING if len(study.splits.all) == 1 else ""
-        return replace(verdict, explanation=verdict.explanation + caveat)
-    if not study.splits.tests:
+        gains = main[OVER_BASELINE], main.get(OVER_CONTROL)
+        verdict = judge(name, *gains, needs_control="control" in offered, helper=helper, margin=margin)
+        headline, text = verdict.headline, verdict.explanation
+        if (gap := main.get(UNDER_TEACHER)) and gap["value"] is not None:
+            text += (
+                f" The student differs from the teacher by {describe_difference(gap)}.{describe_margin(gap, margin)}"
+            )
+        if len(study.splits.all) == 1:
+            headline += "" if verdict.outcome == "no difference shown" else ", in this one training"
+            text += ONE_TRAINING
+        return replace(verdict, headline=headline, explanation=text)
+    if not arms:
         why = "Every case was trained on, so there is no cross-validated figure. Test the model with locum evaluate."
         return Verdict("not tested", "Nothing was tested", why)
-    if "student" not in offered:
-        return Verdict("not tested", "No teacher to test", "The study had no teacher. Its figures are cross-validated.")
-    return Verdict("not tested", f"The {helper} was not tested", "That needs both the student and the baseline arm.")
+    why = f"The {helper} was not tested: that needs both the student and the baseline arm."
+    why = why if "student" in offered else f"The study had no {helper} to test."
+    arm = choose_model(study, comparisons)[0]
+    named, cases = arm.name if len(arms) > 1 else "", len(study.cohorts[arm.cohort])
+    return figure_verdict(name, named, arms[arm.name][scorer.main_metric], cases, why)
 
 
 def choose_model(study: Study, comparisons: Mapping[str, Json]) -> tuple[Arm, str]:

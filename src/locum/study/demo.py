@@ -15,6 +15,10 @@ from locum.study.run import Run, run_study
 from locum.tasks import find_task
 
 SYNTHETIC = "The data are synthetic phantoms. These figures say nothing about real patients."
+WITHHELD = (
+    "The demo is built so that a teacher can help: it trains with the masks of only {:.0%} of the patients, whose"
+    " lesions all look alike, and withholds the rest (--keep-masks)."
+)
 
 
 def run_demo(name: str, folder: Path | None, progress: Progress) -> tuple[Run, Path]:
@@ -27,8 +31,9 @@ def run_demo(name: str, folder: Path | None, progress: Progress) -> tuple[Run, P
         folder = next(path for path in names if not path.exists())
     require_unused(folder)
     create_folder(folder / "data")
-    progress.say(SYNTHETIC)
     settings, new_cases = task.write_demo(folder / "data")
+    notice = f"{SYNTHETIC} {WITHHELD.format(settings['keep_masks'])}" if "keep_masks" in settings else SYNTHETIC
+    progress.say(notice)
     config = folder / "study.toml"
     paths = {
         key: Path(os.path.relpath(each, folder)).as_posix() for key, each in settings.items() if isinstance(each, Path)
@@ -36,4 +41,4 @@ def run_demo(name: str, folder: Path | None, progress: Progress) -> tuple[Run, P
     write_bytes(config, tomlkit.dumps(settings | paths).encode())
     progress.say(f"Wrote the scans and their tables to {folder / 'data'}, and the settings to {config}.")
     gathered = task.settings.gather({"out": folder / "run"}, config)
-    return run_study(name, gathered, progress, monotonic(), SYNTHETIC), new_cases
+    return run_study(name, gathered, progress, monotonic(), notice), new_cases

@@ -1,6 +1,7 @@
 """Scores a saved model on an external table."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from locum.cohort.patients import Case, describe_ids, dicom_id_problems, link_pa
 from locum.cohort.table import LeftOut, Row, read_table, rows_with_cells
 from locum.errors import InputError, Problems
 from locum.evidence.estimates import Outcomes
+from locum.evidence.verdict import figure_verdict
 from locum.images.signature import signatures, stats_and_digests
 from locum.model.manifest import Location
 from locum.model.saved import Model, load_model
 from locum.progress import Progress
 from locum.report.pages import write_report
-from locum.study.figures import INTERVALS, describe_cases, describe_scores, describe_subgroups, result_rows
+from locum.study.figures import INTERVALS, describe_cases, describe_scores, result_rows
+from locum.study.subgroups import describe_characteristics, describe_subgroups
 from locum.tasks.contract import Json
 from locum.tasks.settings import split_commas
 
@@ -88,6 +91,7 @@ def evaluate(
         **dict.fromkeys(["model", "plan", "lead_recovered", "shortcuts", "spread_over"]),
         "arm_details": {arm: {"description": "The saved model.", "cases": len(cases), "steps": []}},
         "subgroups": describe_subgroups(subgroups, cases, outcomes, scorer),
+        "characteristics": describe_characteristics(subgroups, cases, outcomes[arm].patients),
         **describe_cases({"tested": cases}, patients, left_out),
         "notes": notes,
         "methods": f"A model trained with Locum {loaded.manifest.locum} was applied unchanged by Locum {__version__},"
@@ -117,9 +121,4 @@ def _assess(
 
 def _verdict(findings: Json, arm: str, cases: int) -> Json:
     name, figure = findings["metric_names"][findings["main_metric"]], findings["arms"][arm][findings["main_metric"]]
-    if figure["value"] is None:
-        headline, explanation = f"No {name} for these {cases} cases", "It needs cases of every kind."
-    else:
-        headline = f"{name} {figure['value']:.3f} on {cases} cases"
-        explanation = f"Its 95% interval is {figure['low']:.3f} to {figure['high']:.3f}. No teacher is tested here."
-    return {"outcome": "not tested", "headline": headline, "explanation": explanation}
+    return asdict(figure_verdict(name, "", figure, cases, "No teacher is tested here."))

@@ -12,21 +12,16 @@ from locum.evidence.estimates import Outcomes
 from locum.study.budget import Budget, describe_cut
 from locum.study.comparisons import lead_recovered, reach_verdict
 from locum.study.crossvalidation import Trained
-from locum.study.figures import INTERVALS, describe_cases, describe_chart, describe_scores, describe_subgroups
+from locum.study.figures import INTERVALS, describe_cases, describe_chart, describe_scores
 from locum.study.shortcuts import find_shortcuts
 from locum.study.study import Study
+from locum.study.subgroups import describe_characteristics, describe_subgroups
 from locum.study.training_scans import misplaced_scans
 from locum.tasks.contract import Chart, Json
 from locum.tasks.stages import Arm, SavedNetwork, Stage
 from locum.training.processes import describe_hardware
 
 CURVE_POINTS = 25  # For each stage.
-TESTS = {
-    "folds": "both a paired bootstrap over patients and the corrected resampled t-test over folds (Nadeau and Bengio"
-    " 2003)",
-    "repeats": "both a paired bootstrap over patients and a paired t-test over repeats",
-    None: "a paired bootstrap over patients",
-}
 LEARNING = Chart(
     "Learning curves",
     "Step",
@@ -52,11 +47,14 @@ def describe_study(
         notes.append(f"Reading gave {noticed} notice(s), which cases.html lists.")
     used = study.splits.used(study.stages)
     tested = {main.cohort: cases} if data.has_test_set or not used else {}
+    settings, people = study.settings, np.array([study.splits.patients.of[case] for case in cases])
     return findings | {
         "shortcuts": None if cases[0].label is None else find_shortcuts(cases, study.splits.patients.of),
         "design": _design(study),
         "spread_over": _spread_over(study),
-        "verdict": asdict(reach_verdict(study, comparisons)),
+        "verdict": asdict(reach_verdict(study, comparisons, findings["arms"])),
+        "question": _question(study),
+        "margin": settings.margin,
         "comparisons": comparisons,
         "lead_recovered": lead_recovered(study, outcomes, comparisons),
         "arm_details": {
@@ -68,7 +66,8 @@ def describe_study(
             }
             for arm in study.arms
         },
-        "subgroups": describe_subgroups(study.settings.subgroups, cases, on_main_cohort, scorer),
+        "subgroups": describe_subgroups(settings.subgroups, cases, on_main_cohort, scorer, settings.split_by),
+        "characteristics": describe_characteristics(settings.subgroups, cases, people, settings.split_by),
         **describe_cases({**used, **tested}, study.splits.patients, left_out(study)),
         "notes": notes,
         "methods": _methods(study, budget, trained, bool(comparisons)),
@@ -120,6 +119,7 @@ def _design(study: Study) -> str:
         return "trained on every case"
     design = f"{folds}-fold cross-validation by {_unit(study)}" if folds > 1 else "a separate test set"
     design = f"{design}, leaving out each {study.settings.split_by} in turn" if study.splits.names else design
+    design += ", with the folds of an nnU-Net splits file" if study.settings.splits else ""
     return design + (f", repeated {repeats} times" if repeats > 1 else "")
 
 
@@ -132,6 +132,33 @@ def _unit(study: Study) -> str:
 def _spread_over(study: Study) -> str | None:
     """Name the units across which the randomness of training can be seen."""
     return "folds" if study.splits.folds > 1 else "repeats" if study.settings.repeats > 1 else None
+
+
+def _question(study: Study) -> str:
+    """State the question that each comparison answers."""
+    if not _spread_over(study):
+        return "Does one trained network do better than the other, on average over new patients like these?"
+    return (
+        "Does one arm do better than the other when both are trained on this cohort, on average over new patients like"
+        " these and over the randomness of training?"
+    )
+
+
+def _test(study: Study) -> str:
+    test = "Arms were compared by a paired t-test on jackknife pseudovalues"
+    if not _spread_over(study):
+        test += " of patients."
+    elif study.settings.repeats == 1:
+        test += ", with the folds as units, and an interval no narrower than the patients alone gave."
+    else:
+        test += (
+            ", with patients and trainings as crossed random effects (as in Obuchowski and Rockette's method), and an"
+            " interval no narrower than the patients alone gave."
+        )
+    test += " A difference counted if p < 0.05. Comparisons other than the student's were adjusted by Holm's method."
+    if margin := study.settings.margin:
+        test += f" An arm was non-inferior if its interval lay above −{margin:g}."
+    return test
 
 
 def _methods(study: Study, budget: Budget, trained: Trained, has_comparisons: bool) -> str:
@@ -153,14 +180,11 @@ def _methods(study: Study, budget: Budget, trained: Trained, has_comparisons: bo
         sentences += [f"Figures come from {_design(study)}. No stage saw one of its {_unit(study)}s.", INTERVALS]
     elif study.splits.tests:
         sentences += [
-            f"Figures come from {'' if study.splits.names else 'stratified '}{_design(study)}, with out-of-fold"
-            f" predictions pooled. No stage was tested on a {_unit(study)} that it saw, and cases that showed the same"
-            " image were kept in one fold.",
+            f"Figures come from {'' if study.settings.has_own_folds else 'stratified '}{_design(study)}, with"
+            f" out-of-fold predictions pooled. No stage was tested on a {_unit(study)} that it saw, and cases that"
+            " showed the same image were kept in one fold.",
             INTERVALS,
         ]
     if has_comparisons:
-        sentences.append(
-            f"A difference between arms counted only if {TESTS[_spread_over(study)]} gave p < 0.05. Comparisons other"
-            " than the student's were adjusted by Holm's method."
-        )
+        sentences.append(_test(study))
     return " ".join(filter(None, sentences))

@@ -23,6 +23,7 @@ from locum.tasks.settings import StudySettings, flag
 from locum.training.weights import is_local, weights_file
 
 MAY_CHANGE = {"table", "out", "arms", "fold", "device", "precision", "cache", "subgroups", "init", "dry_run"}
+MAY_CHANGE |= {"margin", "repeats"}  # Neither changes a network that is already trained.
 DIGITS = 20
 
 
@@ -73,7 +74,7 @@ def identify_data(study: Study) -> Json:
     """List each cohort's cases in order, with their contents, patient ids and labels."""
 
     def of(case: Case) -> Json:
-        fold = {"fold": study.splits.fold(case)} if study.settings.split_by else {}
+        fold = {"fold": study.splits.fold(case)} if study.settings.has_own_folds else {}
         label = case.stratum.name if case.has_reference else None
         return {**study.cache.contents[case], **fold, "patient id": normalised_value(case.patient), "label": label}
 

@@ -64,7 +64,7 @@ def explain_plan(study: Study, steps: Mapping[Stage, int]) -> str:
 
 def study_toml(study: Study) -> str:
     """Write the settings and the whole plan. An option that only sets a field of the plan is written as that field."""
-    omitted = NOT_REPEATED | study.planner.shorthands | ({"folds"} if study.settings.split_by else set())
+    omitted = NOT_REPEATED | study.planner.shorthands | ({"folds"} if study.settings.has_own_folds else set())
     settings = study.settings.model_dump(by_alias=True, exclude_none=True)
     text = TOML_HEADER.format(task=study.task_name)
     text += tomlkit.dumps({name: _toml_value(name, value) for name, value in settings.items() if name not in omitted})

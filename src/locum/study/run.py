@@ -20,7 +20,7 @@ from locum.report.pages import write_report
 from locum.report.summary import summary
 from locum.study import folder
 from locum.study.budget import Budget, Scale, describe_cut, scaled_budget
-from locum.study.comparisons import choose_model, compare_arms
+from locum.study.comparisons import choose_model, compare_arms, require_usable_margin
 from locum.study.crossvalidation import Trained, collect, cross_fit, final_operating_point, train_arms
 from locum.study.findings import describe_study, left_out, reading_notices
 from locum.study.identity import identify_data, identify_settings, read_contents, require_same
@@ -119,6 +119,10 @@ def open_study(name: str, settings: StudySettings, progress: Progress) -> Study:
         settings = settings.model_copy(update={"plan_for": settings.plan_for or planned_for})
     if earlier:
         require_same(settings.out, earlier["identity"], {"settings": identify_settings(name, settings)})
+        if settings.repeats < (done := earlier["settings"]["repeats"]):
+            raise InputError(
+                f"{settings.out} has {done} repeats, and its report must count them all. Give --repeats {done}."
+            )
     data = task.read_data(settings, teacher, problems, progress)
 
     options = settings.model_dump(by_alias=True, exclude_unset=True)
@@ -145,6 +149,7 @@ def open_study(name: str, settings: StudySettings, progress: Progress) -> Study:
     fabric = make_fabric(settings.device, settings.precision)
     study = Study(name, task, settings, plan, planner, experiment, arms, splits, cache, fabric)
     require_unseen(study)
+    require_usable_margin(study)
     return study
 
 
@@ -213,6 +218,8 @@ def _announce(study: Study, progress: Progress) -> None:
     if study.splits.names:
         folds = ", ".join(f"{number} tests '{name}'" for number, name in enumerate(study.splits.names))
         progress.say(f"Folds by {study.settings.split_by}: {folds}.")
+    if study.settings.splits:
+        progress.say(f"The {study.splits.folds} folds are those of {study.settings.splits}.")
     for (table, reason), count in Counter((each.table, each.reason) for each in left_out(study)).items():
         progress.say(f"Left out of {table}: {count} case(s) ({reason}).")
     for notice, count in Counter(notice for *_, notice in reading_notices(study)).items():

@@ -8,6 +8,7 @@ import numpy as np
 
 from locum.cohort.folds import assign_folds, folds_by
 from locum.cohort.patients import Case, Patients, dicom_id_problems, link_patients
+from locum.cohort.split_file import folds_from_file
 from locum.errors import InputError
 from locum.tasks.contract import Cohorts, Experiment
 from locum.tasks.settings import StudySettings
@@ -42,11 +43,17 @@ class Splits:
         names = {arm.cohort for arm in experiment.arms if not arm.variant_of}
         scored = {name: cases for name, cases in cohorts.items() if name in names}
         values, placed = list[str](), dict[int, int]()
-        if settings.split_by:
-            table = cohorts[experiment.main_arm.cohort][0].row.table
+        folds, main = 1 if has_test_set else settings.folds, cohorts[experiment.main_arm.cohort]
+        table = main[0].row.table
+        if settings.splits:
+            if has_test_set:
+                raise InputError(f"This study has a test set in place of folds, so it cannot use {settings.splits}.")
+            others = (case for case in everyone if case.row.table == table)
+            folds, placed = folds_from_file(settings.splits, main, others, patients)
+        elif settings.split_by:
             own = [case for cases in scored.values() for case in cases if case.row.table == table]
             values, placed = folds_by(settings.split_by, own, everyone, patients)
-        folds = 1 if has_test_set else len(values) or settings.folds
+            folds = 1 if has_test_set else len(values)
         if (settings.fold or 0) >= folds:
             raise InputError(f"--fold {settings.fold} is not in this study, whose folds are 0 to {folds - 1}.")
         fold_of = [
@@ -54,7 +61,7 @@ class Splits:
             for repeat in range(settings.repeats)
         ]
         splits = cls(cohorts, patients, folds, folds > 1 or has_test_set, fold_of, values)
-        splits._require_enough(scored)
+        splits._require_enough(scored, settings.has_own_folds)
         return splits
 
     @property
@@ -94,7 +101,7 @@ class Splits:
                     " --separate-patients."
                 )
 
-    def _require_enough(self, scored: Cohorts) -> None:
+    def _require_enough(self, scored: Cohorts, are_given: bool) -> None:
         problems = []
         for title, cohort in scored.items():
             groups = defaultdict(list)
@@ -103,7 +110,7 @@ class Splits:
             for name, cases in groups.items():
                 people = len({self.patients.of[case] for case in cases})
                 reached = min(len({self.fold(case, repeat) for case in cases}) for repeat in range(len(self.fold_of)))
-                if (people < self.folds and not self.names) or reached < min(2, self.folds):
+                if (people < self.folds and not are_given) or reached < min(2, self.folds):
                     problems.append(
                         f"{cohort[0].row.table}: '{name}' has {people} patient(s) in {reached} of the {self.folds}"
                         " folds, once cases with the same image count as one patient. Add patients, or use fewer folds."

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from locum.cohort.table import LeftOut, Row
     from locum.errors import Problems
     from locum.evidence.estimates import Results
+    from locum.evidence.intervals import MetricRange
     from locum.images.scan import Scan
     from locum.inference.sliding_window import Network
     from locum.preprocessing.fingerprint import Fingerprint
@@ -99,11 +100,21 @@ class Scorer(ABC):
 
     metric_names: Mapping[str, str]  # The first is the main metric, of which more is better.
     metric_notes: str
+    # The values that each metric can take. Without them, an interval cannot allow for a failure that no case showed.
+    metric_ranges: Mapping[str, MetricRange] = {}
+    # For each structure or class, its own key for each overall metric. The report gives these a table of their own.
+    by_class: Mapping[str, Mapping[str, str]] = {}
+    class_noun = "class"  # The heading of that table's first column.
     output_type: Any  # What `Predictor.assess` gives: an array, a number, or a list or dataclass of those.
 
     @property
     def main_metric(self) -> str:
         return next(iter(self.metric_names))
+
+    def ranges(self) -> dict[str, MetricRange]:
+        """Give `metric_ranges`, in which a class's metric has the overall metric's range unless it has its own."""
+        known, pairs = self.metric_ranges, (pair for keys in self.by_class.values() for pair in keys.items())
+        return {key: known[overall] for overall, key in pairs if overall in known} | dict(known)
 
     def fit(self, cases: Sequence[Case], outputs: Sequence[Any] | None) -> Section | None:
         """Choose the operating point on held-out outputs. With none, give a default for these training cases."""
@@ -115,7 +126,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
-        """Compute each metric once for each row of `weights` (resamples × cases), so that a bootstrap is one call."""
+        """Compute each metric once for each row of `weights` (resamples × cases), so that resampling is one call."""
 
     @abstractmethod
     def errors(self, results: Results) -> np.ndarray:
@@ -124,6 +135,10 @@ class Scorer(ABC):
     def curves(self, results: Results) -> Mapping[Chart, tuple[np.ndarray, np.ndarray]]:
         """Give the x and y values of each of the task's curves."""
         return {}
+
+    def predicted_classes(self, results: Results) -> tuple[Sequence[str], np.ndarray, np.ndarray] | None:
+        """Give the classes' names, and the numbers of each case's true and predicted class, for a confusion matrix."""
+        return None
 
     def caption(self, result: Mapping[str, Any]) -> str:
         """Describe one case's result in a line, to go under its picture."""

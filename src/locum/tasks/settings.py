@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from locum.cohort.datasets import SPLITS_JSON, find_dataset_json
 from locum.cohort.table import normalised_name
 from locum.errors import InputError, suggestion
 from locum.preprocessing.plan import Modality
@@ -58,7 +59,7 @@ class StudySettings(BaseModel):
     out: Path = option(..., "RUN", "A new folder for the run.", "Study")
     dry_run: bool = option(False, "", "Train nothing. Print the plan, and write it to RUN/study.toml.", "Study")
     inputs: Names = option(..., "COLUMNS", "The columns of the scans that the clinic has.", "Data", min_length=1)
-    subgroups: Names = option([], "COLUMNS", "Break the results down by these columns, such as site.", "Data")
+    subgroups: Names = option([], "COLUMNS", "Break the results down by these columns, such as site or age.", "Data")
     separate_patients: bool = option(False, "", "Equal patient ids in different tables are different people.", "Data")
     modality: Annotated[dict[str, Modality] | None, BeforeValidator(_modalities)] = option(
         None, "COLUMN=KIND,...", "What a column's scans are: ct, mr, pet, us, xray or photo.", "Preprocessing"
@@ -69,7 +70,9 @@ class StudySettings(BaseModel):
     folds: int = option(5, "K", "Folds of cross-validation; 1 trains on every case and scores none.", "Study", ge=1)
     fold: int | None = option(None, "K", "Train only this fold, from 0, as one job of an array.", "Study", ge=0)
     split_by: str | None = option(None, "COLUMN", "Make a fold of each value in this column, such as a site.", "Study")
+    splits: Path | None = option(None, "FILE", "Take the folds from nnU-Net's splits_final.json.", "Study")
     repeats: int = option(1, "R", "How often the cross-validation is repeated.", "Study", ge=1)
+    margin: float | None = option(None, "X", "The loss in the main metric that would be acceptable.", "Study", gt=0)
     arms: Names = option([], "NAMES", "Train only these arms; 'all' adds every ablation.", "Study")
     preset: Literal["default", "paper"] = option(
         "default", "default|paper", "Locum's networks and schedule, or the paper's.", "Study"
@@ -88,13 +91,24 @@ class StudySettings(BaseModel):
     def _check_study(self) -> Self:
         if self.minutes and self.steps:
             raise ValueError("--minutes and --steps both set the length of training. Give one.")
-        if self.split_by and "folds" in self.model_fields_set:
-            raise ValueError("--split-by and --folds both set the folds. Give one.")
+        given = [
+            name for name in ("split_by", "splits", "folds") if getattr(self, name) and name in self.model_fields_set
+        ]
+        if len(given) > 1:
+            raise ValueError(f"{flag(given[0])} and {flag(given[1])} both set the folds. Give one.")
+        dataset = find_dataset_json(self.table) if not given and self.folds > 1 else None
+        if dataset and dataset.with_name(SPLITS_JSON).is_file():
+            self.splits = dataset.with_name(SPLITS_JSON)
         if self.split_by and normalised_name(self.split_by) not in map(normalised_name, self.subgroups):
             self.subgroups = [*self.subgroups, self.split_by]
         if self.folds == 1 and self.repeats > 1:
             raise ValueError("--repeats needs --folds 2 or more.")
         return self
+
+    @property
+    def has_own_folds(self) -> bool:
+        """Say whether the user's column or file sets the folds, in place of `folds`."""
+        return bool(self.split_by or self.splits)
 
     @classmethod
     def gather(cls, given: Mapping[str, Any], config: Path | None = None) -> Self:

@@ -9,6 +9,7 @@ from locum.cohort.patients import Case, patient_weights
 from locum.evidence.classification import safe_divide, weighted_mean
 from locum.evidence.detection import MIN_COVERAGE, MIN_PRECISION
 from locum.evidence.estimates import Results
+from locum.evidence.intervals import COUNT, PROPORTION, SCORE
 from locum.tasks.anomaly.config import AnomalyConfig, OperatingPoint
 from locum.tasks.anomaly.threshold_sweep import SIZE_EDGES, ThresholdSweep, choose_threshold
 from locum.tasks.contract import Chart, Scorer
@@ -39,6 +40,8 @@ class AnomalyScorer(Scorer):
             "sensitivity_medium": f"Sensitivity from {low} to {high}",
             "sensitivity_large": f"Sensitivity from {high}",
         }
+        others = {"false_positives": COUNT, "dice": SCORE, "average_precision": SCORE}
+        self.metric_ranges = dict.fromkeys(self.metric_names, PROPORTION) | others
         self.metric_notes = (
             f"Each arm's threshold was set for at most {self._plan.false_positives:g} false positives per scan. A"
             f" predicted component is true if at least {MIN_PRECISION:.0%} of it lies in lesions, and a lesion is found"

@@ -15,6 +15,7 @@ from locum.cohort.table import Row, read_table
 from locum.errors import Problems, quoted_list
 from locum.evidence.classification import weighted_mean
 from locum.evidence.estimates import Results
+from locum.evidence.intervals import AMOUNT
 from locum.inference.sliding_window import Network
 from locum.networks.autoencoders import MaskedAutoencoder
 from locum.networks.vit import patch_grid
@@ -107,6 +108,7 @@ class PretrainScorer(Scorer):
 
     def __init__(self, config: PretrainConfig, cases: Sequence[Case]) -> None:
         self.metric_names = {"masked_error": "Masked error"}
+        self.metric_ranges = {"masked_error": AMOUNT}
 
     def results(self, cases: Sequence[Case], outputs: Sequence[float], operating_point: None) -> Results:
         return {"masked_error": np.array(outputs)}

@@ -134,7 +134,7 @@ def _read_labels(
         found = {row: numbers[value] for row in side.rows if (value := normalised_value(row[column])) in numbers}
         for row in (row for row in side.rows if row[column] and row not in found):
             problems.add(f"{row.place(column)}: no case with the student's scans is '{row[column]}'. Correct it.")
-        problems.add(*scarce_classes(side.table, found, classes, 2 if settings.split_by else settings.folds))
+        problems.add(*scarce_classes(side.table, found, classes, 2 if settings.has_own_folds else settings.folds))
         return found
 
     if student and has(student, settings.label):

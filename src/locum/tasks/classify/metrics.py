@@ -1,6 +1,7 @@
 """Turns logits into calibrated probabilities, predicted classes, metrics and curves."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from locum.cohort.patients import Case
 from locum.evidence.calibration import fit_calibration
 from locum.evidence.classification import auc, average_precision, weighted_mean, youden_threshold
 from locum.evidence.estimates import Results
+from locum.evidence.intervals import PROPORTION, SCORE, MetricRange, auc_range, smallest_group
 from locum.evidence.significance import delong_p
 from locum.tasks.classify.config import ClassifyConfig, OperatingPoint
 from locum.tasks.contract import Chart, Scorer
@@ -46,6 +48,21 @@ def calibrate(outputs: np.ndarray, point: OperatingPoint) -> tuple[np.ndarray, n
     return probabilities, (probabilities[:, 1] >= point.threshold).astype(int)
 
 
+def _ranges(classes: int | None = None, positive: str | None = None) -> dict[str, MetricRange]:
+    """Give the ranges of the metrics of two classes, of one class against the rest, or of the mean over `classes`."""
+
+    def labels(results: Results) -> np.ndarray:
+        return results["label"] == positive if positive else results["label"]
+
+    ranking = auc_range(labels)
+    ranges = {"auc": ranking, "average_precision": replace(ranking, reach=1), "brier": SCORE}
+    if not classes:
+        return ranges | {"sensitivity": PROPORTION, "specificity": PROPORTION}
+    # A patient of the rarest class weighs most in a mean over the classes.
+    recall = replace(PROPORTION, count=lambda results, patients: classes * smallest_group(labels(results), patients))
+    return ranges | {"sensitivity": recall, "specificity": PROPORTION}
+
+
 class ClassifyScorer(Scorer):
     """Scores a classifier. AUC and average precision rank its scores before calibration."""
 
@@ -59,6 +76,10 @@ class ClassifyScorer(Scorer):
             f"{metric}_{name}": f"{title}, {name}"
             for name in ([] if self.is_binary else classes)
             for metric, title in METRICS.items()
+        }
+        self.by_class = {name: {each: f"{each}_{name}" for each in METRICS} for name in classes if not self.is_binary}
+        self.metric_ranges = _ranges(None if self.is_binary else len(classes)) | {
+            key: _ranges(positive=name)[metric] for name, keys in self.by_class.items() for metric, key in keys.items()
         }
         self._attenuations = config.network.attenuations if config.network.peaks else ()
         self.metric_notes = (
@@ -131,6 +152,10 @@ class ClassifyScorer(Scorer):
         )
         observed, predicted = calibration_curve(truth, probability, n_bins=CALIBRATION_BINS, strategy="quantile")
         return {ROC: roc_curve(truth, score)[:2], CALIBRATION: (predicted, observed)}
+
+    def predicted_classes(self, results: Results) -> tuple[Sequence[str], np.ndarray, np.ndarray]:
+        truth, predicted = ((results[name][:, None] == self.classes).argmax(axis=1) for name in ("label", "predicted"))
+        return self.classes, truth, predicted
 
     def errors(self, results: Results) -> np.ndarray:
         """Rank mistakes first, and among them the most confident."""

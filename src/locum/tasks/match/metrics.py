@@ -1,7 +1,7 @@
 """Scores registrations by the FIRE protocol, for the final transform and for each earlier step of the fit."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from locum.cohort.patients import Case
 from locum.cohort.table import normalised_value
 from locum.evidence.classification import safe_divide
 from locum.evidence.estimates import Results
+from locum.evidence.intervals import PROPORTION, SCORE, smallest_group
 from locum.evidence.registration import MAX_LARGEST_ERROR, MAX_MEDIAN_ERROR, THRESHOLDS, outcome, successes
 from locum.tasks.contract import Chart, Scorer
 from locum.tasks.match.config import MatchConfig
@@ -19,6 +20,15 @@ from locum.tasks.match.transform import Transform
 
 OUTCOMES = ("acceptable", "inaccurate", "failed")
 EARLIER_STEPS = ("homography", "quadratic")
+
+
+def _effective_patients(results: Results, patients: np.ndarray) -> int:
+    """Count the patients that a mean over the categories rests on. One of the smallest category weighs most."""
+    categories = results["category"]
+    return min(len(set(categories)) * smallest_group(categories, patients), len(set(patients)))
+
+
+MEAN_OF_CATEGORIES = replace(SCORE, count=_effective_patients)
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,10 @@ class MatchScorer(Scorer):
             **{f"mauc_{step}": f"mAUC at the {step}" for step in EARLIER_STEPS},
             **{name: name.capitalize() for name in OUTCOMES},
             **{metric: f"AUC, {name}" for metric, name in self._by_category.items()},
+        }
+        self.metric_ranges = {
+            name: PROPORTION if name in OUTCOMES else SCORE if name in self._by_category else MEAN_OF_CATEGORIES
+            for name in self.metric_names
         }
 
     def results(self, cases: Sequence[Case], outputs: Sequence[Output], operating_point: None) -> Results:

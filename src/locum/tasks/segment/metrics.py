@@ -13,6 +13,7 @@ from nibabel.orientations import io_orientation
 from locum.cohort.patients import Case, patient_weights
 from locum.evidence.classification import safe_divide, weighted_mean
 from locum.evidence.estimates import Results
+from locum.evidence.intervals import AMOUNT, CORRELATION, COUNT, PROPORTION, SCORE
 from locum.evidence.segmentation import compare_regions
 from locum.images.scan import Scan
 from locum.inference.config import OperatingPoint
@@ -66,6 +67,12 @@ class Output:
 
 class SegmentScorer(Scorer):
     output_type = Output
+    class_noun = "structure"
+    metric_ranges = (
+        dict.fromkeys(("dice", "sensitivity", "surface_dice"), SCORE)
+        | dict.fromkeys(("relative_area_difference", "hd95"), AMOUNT)
+        | {"false_positive_lesions": COUNT, "false_alarms": PROPORTION, "uncertainty_correlation": CORRELATION}
+    )
 
     def __init__(self, config: SegmentConfig, cases: Sequence[Case]) -> None:
         self._config, self._in_mm = config, config.preprocessing.in_mm
