@@ -10,7 +10,7 @@ from typing import Any
 
 from locum.errors import InputError
 
-DATASET_JSON = "dataset.json"
+DATASET_JSON, SPLITS_JSON = "dataset.json", "splits_final.json"
 TRAIN_IMAGES, TEST_IMAGES = "imagesTr", "imagesTs"
 COLOUR = "rgb"  # The column of a data set whose channels are the colours of one picture.
 PICTURES = (".png", ".bmp", ".tif", ".tiff", ".jpg", ".jpeg")
