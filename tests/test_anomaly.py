@@ -80,6 +80,14 @@ def test_the_generator_beats_a_threshold_and_an_unknown_scan_is_not_healthy(stud
     assert "FROC" in study.report.read_text() and "knee0" in (study.folder / "cases.html").read_text()
 
 
+def test_the_held_out_masks_are_those_that_were_scored(study):
+    references = {row["case"]: row["mask"] for row in read_rows(study.folder.parent / "cases.csv")}
+    rows = [row for row in read_rows(study.folder / "out_of_fold.csv") if row["dice"]]
+    masks = [voxels(study.folder / "out_of_fold" / row["arm"] / f"{row['case']}.nii.gz") for row in rows]
+    found = [dice(mask, voxels(references[row["case"]])) for mask, row in zip(masks, rows, strict=True)]
+    assert max(found) > 0.5 and found == pytest.approx([float(row["dice"]) for row in rows])
+
+
 def test_saved_networks_predict_what_they_did_before_saving(study, model, knees):
     rows = {row["case"]: row for row in read_rows(study.folder / "out_of_fold.csv") if row["arm"] == "student"}
     for case in knees[10:13]:

@@ -91,6 +91,35 @@ def test_the_figures_are_those_of_the_rows(study):
     assert figures["uncertainty_correlation"]["value"] == pytest.approx(spearmanr(scores, doubts).statistic)
 
 
+def test_the_held_out_masks_are_those_that_were_scored(study, heads):
+    references = {row["case"]: row["mask"] for row in heads}
+    for row in read_rows(study.folder / "out_of_fold.csv"):
+        mask = study.folder / "out_of_fold" / row["arm"] / f"{row['case']}.nii.gz"
+        assert dice(voxels(mask), voxels(references[row["case"]])) == pytest.approx(float(row["dice"]))
+        assert (nibabel.load(mask).affine == nibabel.load(references[row["case"]]).affine).all()
+
+
+def test_other_tools_masks_are_scored_as_arms(study, heads, tmp_path):
+    for fold, split in enumerate(json.loads((study.folder / "splits_final.json").read_text())):
+        (folder := tmp_path / "shifted" / f"fold_{fold}" / "validation").mkdir(parents=True)
+        for row in (row for row in heads if row["case"] in split["val"]):
+            saved(folder / f"{row['case']}.nii.gz", np.roll(voxels(row["mask"]), 4, 0), np.diag([4.0, 4, 8, 1]))
+    tools = [f"same={study.folder / 'out_of_fold/baseline'}", f"shifted={tmp_path / 'shifted'}"]
+    assert cli("compare", study.folder, "--predictions", *tools, "--out", tmp_path / "out").returncode == 0
+    found = json.loads((tmp_path / "out/metrics.json").read_text())
+    tested = heads[:15]
+    expected = np.mean([dice(np.roll(voxels(row["mask"]), 4, 0), voxels(row["mask"])) for row in tested])
+    assert found["arms"]["shifted"]["dice"]["value"] == pytest.approx(expected)
+    assert found["arms"]["same"]["hd95"] == study.metrics["arms"]["baseline"]["hd95"]
+    differences = [found["comparisons"][f"{tool} - baseline"]["dice"] for tool in ("same", "shifted")]
+    assert (differences[0]["value"], differences[0]["p"]) == (0, 1) and differences[1]["value"] < -0.1
+    assert "head0" not in (tmp_path / "out/report.html").read_text()
+
+    next((tmp_path / "shifted").rglob("head003*")).unlink()
+    with pytest.raises(locum.InputError, match="has no mask for 'head003'"):
+        locum.compare(study.folder, {"shifted": tmp_path / "shifted"}, tmp_path / "again")
+
+
 def test_saved_networks_predict_what_they_did_before_saving(study, model, heads):
     rows = {row["case"]: row for row in read_rows(study.folder / "out_of_fold.csv") if row["arm"] == model.manifest.arm}
     for case in heads[:4]:

@@ -222,3 +222,19 @@ def test_a_budget_is_spent_in_the_presets_proportions_or_refused(taught, tmp_pat
     with pytest.raises(locum.InputError, match=r"The least that would do is --minutes 0\.6"):
         locum.train("classify", **taught | {"steps": None, "minutes": 0.4}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_other_tools_scores_are_compared_on_the_same_folds(run, tmp_path):
+    own = [row for row in read_rows(run.folder / "out_of_fold.csv") if row["arm"] == "baseline"]
+    truth = np.array([row["label"] == "reduced" for row in own])
+    scores = 300 * (truth + np.random.default_rng(0).normal(size=len(own)))
+    tools = {
+        "same": [{"case": row["case"], "P_reduced": row["score_reduced"]} for row in reversed(own)],
+        "noisy": [{"case": row["case"], "score": score} for row, score in zip(own, scores, strict=True)],
+    }
+    tables = {name: write_rows(tmp_path / f"{name}.csv", rows) for name, rows in tools.items()}
+    found = locum.compare(run.folder, tables, tmp_path / "out")
+    assert found["arms"]["noisy"]["auc"]["value"] == pytest.approx(metrics.roc_auc_score(truth, scores))
+    assert found["comparisons"]["same - baseline"]["auc"]["value"] == pytest.approx(0)
+    with pytest.raises(locum.InputError, match="has no row for"):
+        locum.compare(run.folder, {"few": write_rows(tmp_path / "few.csv", tools["noisy"][1:])}, tmp_path / "few")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from locum.model.saved import load_model, register
     from locum.study.arm_models import export
     from locum.study.evaluation import evaluate
+    from locum.study.external import compare
     from locum.study.run import train
     from locum.tasks import add_task
     from locum.tasks.match.transform import load_transform
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "InputWarning", "Lines", "add_task", "evaluate", "export", "load_model", "load_transform"]
-__all__ += ["read", "read_mask", "register", "train"]
+__all__ = ["InputError", "InputWarning", "Lines", "add_task", "compare", "evaluate", "export", "load_model"]
+__all__ += ["load_transform", "read", "read_mask", "register", "train"]
 
 # Imported on first use, so that `locum --help` does not wait for PyTorch.
 _HOMES = {
@@ -33,6 +34,7 @@ _HOMES = {
     "export": "locum.study.arm_models",
     "register": "locum.model.saved",
     "load_transform": "locum.tasks.match.transform",
+    "compare": "locum.study.external",
     "evaluate": "locum.study.evaluation",
     "train": "locum.study.run",
 }

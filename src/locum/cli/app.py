@@ -191,6 +191,31 @@ def evaluate(
     print(f"\n{summary(findings)}\n\nReport: {out / 'report.html'}")
 
 
+@app.command(context_settings={"allow_extra_args": True})
+def compare(
+    context: typer.Context,
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished study.")],
+    predictions: Annotated[
+        list[str],
+        typer.Option(metavar="NAME=PATH", help="A tool's folder of masks, or table of scores. Give any number."),
+    ],
+    out: Out,
+    margin: Annotated[float | None, typer.Option(metavar="X", help="The loss that would be acceptable.")] = None,
+    labels: Annotated[str, typer.Option(metavar="VALUE=NAME,...", help="Names for these masks' values.")] = "",
+    table: Annotated[Path | None, typer.Option("--table", metavar="TABLE", help="The run's, if it has moved.")] = None,
+) -> None:
+    """Score other tools' predictions as further arms of a run."""
+    given = [*predictions, *context.args]
+    tools = dict(each.split("=", 1) for each in given if "=" in each)
+    if len(tools) != len(given):
+        raise InputError("Give --predictions NAME=PATH, with a name of its own for each tool.")
+    with show_progress() as progress:
+        from locum.study import external
+
+        findings = external.compare(run, tools, out, margin=margin, labels=labels, table=table, progress=progress)
+    print(f"\n{summary(findings)}\n\nReport: {out / 'report.html'}")
+
+
 @app.command()
 def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder, or a run's folder.")],

@@ -20,7 +20,7 @@ from locum.progress import Progress
 
 FIXED_COLUMNS = ("case", "patient", "study", "date", "age", "sex", "body_part", "series")
 YEARS_PER_UNIT = {"Y": 1, "M": 1 / 12, "W": 1 / 52, "D": 1 / 365}
-SUBSERIES_KEYS = ("orientation", "echo", "type", "b", "time")
+SUBSERIES_KEYS = ("orientation", "echo", "type", "b", "time", "stack", "window", "detector")
 StudyKey = tuple[str, str, str]  # The patient's id, and the study's date and UID.
 
 

@@ -131,8 +131,8 @@ def _read_mask_for_any_scan(path: Path, scans: Sequence[Scan]) -> Mask:
     """Read a mask that fits any of the scans, as the table does not say which. Errors refer to the first scan."""
     for scan in scans:
         with suppress(InputError):
-            return read_mask(path, scan)
-    return read_mask(path, scans[0] if scans else None)
+            return read_mask(path, scan, [other for other in scans if other is not scan])
+    return read_mask(path, scans[0] if scans else None, scans[1:])
 
 
 def _describe_scans(column: str, found: dict[Row, _RowContents], problems: Problems) -> Iterator[str]:

@@ -32,14 +32,15 @@ ONE_TRAINING = (
 )
 
 
-def require_usable_margin(study: Study) -> None:
-    if study.settings.margin is None:
+def require_usable_margin(scorer: Scorer, margin: float | None) -> None:
+    if margin is None:
         return
-    scorer = study.scorer()
+    if not margin > 0:
+        raise InputError(f"--margin {margin:g}: give the acceptable loss as a positive number, such as 0.05.")
     limits, name = scorer.ranges().get(scorer.main_metric, UNBOUNDED), scorer.metric_names[scorer.main_metric]
-    if study.settings.margin >= limits.width:
+    if margin >= limits.width:
         raise InputError(
-            f"--margin {study.settings.margin:g}: {name} runs from {limits.low:g} to {limits.high:g}, so any loss would"
+            f"--margin {margin:g}: {name} runs from {limits.low:g} to {limits.high:g}, so any loss would"
             " be acceptable. Give the margin on that scale, such as 0.05 for five points."
         )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from locum import __version__
-from locum.cohort.output import create_folder, write_csv, write_json
+from locum.cohort.output import create_folder, write_json
 from locum.errors import InputError
 from locum.evidence.estimates import Outcomes
 from locum.files import handle_write_errors
@@ -28,17 +28,6 @@ from locum.study.study import Study
 from locum.study.training_scans import ood_fields
 from locum.tasks.contract import Json, ModelConfig
 from locum.tasks.stages import Arm, SavedNetwork, in_order
-
-
-def write_out_of_fold(study: Study, outcomes: Mapping[Arm, Outcomes]) -> None:
-    rows = [
-        {"arm": arm.name, "repeat": repeat} | row
-        for arm, scored in outcomes.items()
-        for repeat, (results, fold) in enumerate(zip(scored.repeats, scored.folds, strict=True))
-        for row in result_rows(study.cohorts[arm.cohort], {"fold": fold, **results})
-    ]
-    columns = ["case", "patient", "arm", "repeat", "fold"]
-    write_csv(study.settings.out / "out_of_fold.csv", rows, list(dict.fromkeys([*columns, *(rows[0] if rows else [])])))
 
 
 def describe_arm(study: Study, arm: Arm, config: ModelConfig, findings: Json) -> None:

@@ -18,7 +18,7 @@ from locum.preprocessing.planner import Planner, flattened
 from locum.progress import Progress, duration
 from locum.report.pages import write_report
 from locum.report.summary import summary
-from locum.study import folder
+from locum.study import folder, out_of_fold
 from locum.study.budget import Budget, Scale, describe_cut, scaled_budget
 from locum.study.comparisons import choose_model, compare_arms, require_usable_margin
 from locum.study.crossvalidation import Trained, collect, cross_fit, final_operating_point, train_arms
@@ -149,7 +149,7 @@ def open_study(name: str, settings: StudySettings, progress: Progress) -> Study:
     fabric = make_fabric(settings.device, settings.precision)
     study = Study(name, task, settings, plan, planner, experiment, arms, splits, cache, fabric)
     require_unseen(study)
-    require_usable_margin(study)
+    require_usable_margin(study.scorer(), settings.margin)
     return study
 
 
@@ -177,9 +177,10 @@ def _dry_run(study: Study, progress: Progress) -> Run:
 
 
 def _conclude(study: Study, budget: Budget, trained: Trained, note: str, progress: Progress) -> Json:
+    out_of_fold.write_masks(study, trained, progress)
     progress.begin("Writing the model and the report", 2)
     outcomes = {arm: cross_fit(study, arm, trained) for arm in study.arms if study.splits.tests}
-    folder.write_out_of_fold(study, outcomes)
+    out_of_fold.write_results(study, outcomes)
     comparisons = compare_arms(study, outcomes)
     arm, reason = choose_model(study, comparisons)
     findings = describe_study(study, budget, trained, outcomes, comparisons)

@@ -52,7 +52,7 @@ def read_data(
             reasons = {row: _why_unused(row, settings, mask) for row in table.rows}
             left_out.extend(LeftOut(row, title, reason) for row, reason in reasons.items() if reason)
             rows = [row for row in table.rows if (missing or not reasons[row]) and any(row[each] for each in columns)]
-            wanted = Columns(columns, mask, voxelwise=True)
+            wanted = Columns(columns, mask, voxelwise=True, by_structure=True)
             measured.update(Fingerprint.measure(title, rows, wanted, problems, progress).cases)
 
     read("the cases", settings.table, [*columns, settings.mask, *settings.subgroups], settings.mask)
@@ -155,7 +155,7 @@ def _drawn_plane(fingerprint: Fingerprint, mask_slices: str | None) -> int | Non
 
 def training_arrays(row: Row, plan: Preprocessing, mask: str | None, labels: Labels) -> Arrays:
     """Give what the cache holds of a case: all its scans and any mask on the plan's grid, and what is drawn in it."""
-    case = load_as_planned(row, Columns(tuple(plan.columns), mask, voxelwise=True), plan)
+    case = load_as_planned(row, Columns(tuple(plan.columns), mask, voxelwise=True, by_structure=True), plan)
     scans, grid = preprocess(case, plan)
     if not case.mask:
         return {SCANS: scans}

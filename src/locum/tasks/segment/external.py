@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from locum.cohort.output import file_stem
+from locum.cohort.output import file_stems
 from locum.cohort.patients import Case
 from locum.cohort.scans import read_rows
 from locum.cohort.table import Row, normalised_name, read_table
@@ -66,11 +66,11 @@ def find_masks(folder: Path, cases: Sequence[str]) -> dict[str, Path]:
     """Find each case's mask by its name, in the folder or below it, as in nnU-Net's fold_0/validation."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name one that has a mask for each case, such as CASE.nii.gz.")
-    by_name, found, problems = defaultdict(list), {}, Problems()
+    by_name, found, stems, problems = defaultdict(list), {}, file_stems(cases), Problems()
     for path in sorted(folder.rglob("*")):
         by_name[normalised_name(path.name)].append(path)
     for case in cases:
-        names = (normalised_name(stem + ending) for stem in (case, file_stem(case)) for ending in ENDINGS)
+        names = (normalised_name(stem + ending) for stem in (case, stems[case]) for ending in ENDINGS)
         if paths := next(filter(None, map(by_name.get, names)), None):
             paths = [path for path in paths if path.name.startswith(case)] or paths
             found[case], *others = [path for path in paths if len(path.parts) == min(len(each.parts) for each in paths)]

@@ -92,10 +92,8 @@ class SegmentScorer(Scorer):
         unit = "mm" if self._in_mm else "voxels"
         titles = ("Dice", "Sensitivity", "Relative area difference", f"HD95 ({unit})", "Surface Dice")
         names = dict(zip(MEANS, (*titles, "False-positive lesions"), strict=True))
-        self.by_structure = {each.title: {name: f"{name}_{each.key}" for name in MEANS} for each in labels.by_name}
-        own = {
-            key: f"{names[name]} of {title}" for title, keys in self.by_structure.items() for name, key in keys.items()
-        }
+        self.by_class = {each.title: {name: f"{name}_{each.key}" for name in MEANS} for each in labels.by_name}
+        own = {key: f"{names[name]} of {title}" for title, keys in self.by_class.items() for name, key in keys.items()}
         self._means = [*MEANS, "false_alarms", *own]
         names |= {"false_alarms": "Healthy slabs with a finding", "uncertainty_correlation": "Uncertainty against Dice"}
         self.metric_names = names | own
