@@ -40,6 +40,18 @@ class OptimizerSpec:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """What a stage carries from step to step besides its weights. Checkpoints hold it.
+
+    `TrainSpec.augment` and the losses may read it. `TrainSpec.draw` may not, since it runs a step ahead.
+    """
+
+    state: Tensor
+    reads: Sequence[str]  # The entries of a batch that `update` needs. Each has one shape in every process.
+    update: Callable[[Batch], None]  # Changes `state` in place after a step, given the batches of all processes.
+
+
+@dataclass(frozen=True)
 class TrainSpec:
     """What a stage does at each step: draw a batch, augment it, and step each optimiser in turn (a GAN has two)."""
 
@@ -50,6 +62,8 @@ class TrainSpec:
     validation_error: Callable[[torch.device], float] | None = None  # If given, the weights with the lowest are kept.
     validations: int = 0  # How often that error is measured.
     notes: Sequence[str] = ()  # Sentences for the methods paragraph, on what was decided from this fold's cases.
+    memory: Memory | None = None
+    finish: Callable[[torch.device], None] | None = None  # Completes `result` once it has its final weights.
 
 
 def seed_from(*parts: str | int) -> int:
@@ -73,11 +87,19 @@ class Trainer:
         """Take the steps that are left, and yield the first optimiser's loss after each."""
         for step, batch in self._batches():
             self.losses.append(self._step(step, batch))
+            if memory := self.spec.memory:
+                memory.update({name: self._gathered(batch[name]) for name in memory.reads})
             if (step + 1) * self.spec.validations // self.steps > step * self.spec.validations // self.steps:
                 self._validate()
             yield self.losses[-1]
         if self._best:
             self.spec.result.load_state_dict(self._best)
+        if self.spec.finish:
+            self.spec.finish(self._fabric.device)
+
+    def _gathered(self, rows: Tensor) -> Tensor:
+        """Join the rows of every process, so that all keep the same memory and the first can save it."""
+        return self._fabric.strategy.all_gather(rows).flatten(0, 1) if self._fabric.world_size > 1 else rows
 
     def _batches(self) -> Iterator[tuple[int, Batch]]:
         """Yield augmented batches. A thread draws each one during the step before it."""
@@ -150,7 +172,7 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """Give everything that a checkpoint must hold."""
         state = {"losses": torch.tensor([self._lowest_error, *self.losses], dtype=torch.float64)}
-        state |= _prefixed("best", self._best)
+        state |= _prefixed("best", self._best) | ({"memory": self.spec.memory.state} if self.spec.memory else {})
         for number, (spec, (_, optimiser)) in enumerate(zip(self.spec.optimizers, self._prepared, strict=True)):
             state |= _prefixed(f"network {number}", spec.network.state_dict())
             for name, parameter in spec.network.named_parameters():
@@ -163,6 +185,8 @@ class Trainer:
             part, _, name = key.rpartition("/")
             parts[part][name] = tensor
         (self._lowest_error, *self.losses), self._best = state["losses"].tolist(), parts["best"]
+        if self.spec.memory:
+            self.spec.memory.state.copy_(state["memory"])
         for number, (spec, (_, optimiser)) in enumerate(zip(self.spec.optimizers, self._prepared, strict=True)):
             spec.network.load_state_dict(parts[f"network {number}"])
             for name, parameter in spec.network.named_parameters():
