@@ -30,8 +30,14 @@ PAPER = GeneratorNetwork(architecture="plain", width=4, context=0, dropout=0.5, 
 THRESHOLDS = Thresholding().thresholds
 
 
-def papers_generator():
-    return Generator(StridedEncoder(2, PAPER.width), PAPER.decoder_width, PAPER.log_error_offset, PAPER.mean_momentum)
+def papers_generator(concatenates=True):
+    return Generator(
+        StridedEncoder(2, PAPER.width),
+        PAPER.decoder_width,
+        PAPER.log_error_offset,
+        PAPER.mean_momentum,
+        concatenates=concatenates,
+    )
 
 
 def threshold(case, false_positives, **rule):
@@ -155,9 +161,19 @@ def test_the_papers_networks_have_its_layers():
     assert (layers(papers_generator()), layers(PatchGan(3, 4))) == (7, 4)
 
 
-def test_batched_samples_are_the_samples_taken_one_by_one_with_the_encoder_run_once():
+def test_the_papers_skip_connections_are_concatenated():
+    generator, scans = papers_generator().eval(), torch.randn(2, 2, 1, 32, 32)
+    *skips, features = generator.unet.encoder(scans[:, :, 0])
+    for up in generator.unet.decoder:
+        features = up.merge(torch.cat([nn.Upsample(scale_factor=2)(features), skips.pop()], dim=1))
+    expected = nn.PixelShuffle(2)(generator.unet.head(features))[:, 0]
+    assert torch.allclose(generator(scans, torch.ones(1, 1, 256), torch.tensor(0.0))[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("concatenates", [True, False])
+def test_batched_samples_are_the_samples_taken_one_by_one_with_the_encoder_run_once(concatenates):
     torch.manual_seed(0)
-    generator, scans = papers_generator(), np.random.default_rng(0).normal(size=(2, 3, 32, 32))
+    generator, scans = papers_generator(concatenates), np.random.default_rng(0).normal(size=(2, 3, 32, 32))
     encoded = []
     generator.unet.encoder.register_forward_hook(lambda module, inputs, output: encoded.append(len(inputs[0])))
     healthy, uncertainty = synthesise([as_function(generator)], scans, PAPER, Synthesis(samples=4))
@@ -172,7 +188,7 @@ def test_batched_samples_are_the_samples_taken_one_by_one_with_the_encoder_run_o
 
 def test_injection_puts_the_training_mean_in_place_of_the_bottleneck_features():
     torch.manual_seed(0)
-    generator, kept, seen = papers_generator(), torch.ones(1, 1, 256), []
+    generator, kept, seen = papers_generator(concatenates=False), torch.ones(1, 1, 256), []
     generator.unet.decoder[0].narrow.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0]))
     for shift in range(3):
         generator(torch.randn(2, 2, 1, 32, 32) + shift, kept, torch.tensor(0.0))

@@ -1,6 +1,8 @@
 """The generator and the discriminator of a conditional GAN that synthesises one sequence from others."""
 
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +35,25 @@ class StridedEncoder(Encoder):
         return list(accumulate(self.levels, lambda features, level: level(features), initial=pixels))[1:]
 
 
+class ConcatenatingUp(nn.Module):
+    """A decoder layer that upsamples, concatenates the skip connection, and convolves once."""
+
+    def __init__(self, coarse: int, skip: int, width: int) -> None:
+        super().__init__()
+        convolution = nn.Conv2d(coarse + skip, width, 3, padding=1, bias=False)
+        self.merge = nn.Sequential(convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True))
+
+
+def _joined(up: Any, coarse: Tensor, skip: Tensor) -> Tensor:
+    """Join the features of all dropout samples, as (samples × batch) × channels × ..., to the skip that they share."""
+    is_added = not isinstance(up, ConcatenatingUp)
+    coarse = functional.interpolate(up.narrow(coarse) if is_added else coarse, skip.shape[2:])
+    if is_added:
+        return (coarse.unflatten(0, (-1, skip.shape[0])) + up.lateral(skip)).flatten(0, 1)
+    shared = skip.expand(coarse.unflatten(0, (-1, skip.shape[0])).shape[0], -1, -1, -1, -1)
+    return torch.cat([coarse, shared.flatten(0, 1).to(coarse.dtype)], dim=1)
+
+
 class Generator(nn.Module):
     """A 2D U-Net with spatial dropout after each decoder layer. It also predicts its own absolute error.
 
@@ -40,13 +61,21 @@ class Generator(nn.Module):
         decoder_width: The greatest width of the decoder.
         log_error_offset: What is added to the predicted log error, so that it starts near a usual value.
         mean_momentum: How fast the healthy mean, a running mean of the bottleneck features, follows training.
+            `set_healthy_mean` replaces that with the mean of a pass over the scans.
+        concatenates: Whether the skip connections are concatenated, as in the paper, or added.
     """
 
     healthy_mean: Tensor
 
-    def __init__(self, encoder: Encoder, decoder_width: int, log_error_offset: float, mean_momentum: float) -> None:
+    def __init__(
+        self, encoder: Encoder, decoder_width: int, log_error_offset: float, mean_momentum: float, *, concatenates: bool
+    ) -> None:
         super().__init__()
         self.unet = UNet(encoder, 2, is_3d=False, light_width=decoder_width)
+        if concatenates:
+            widths = [up.get_parameter("narrow.weight").shape[0] for up in self.unet.decoder]
+            sizes = zip([encoder.widths[-1], *widths], encoder.widths[-2::-1], widths, strict=False)
+            self.unet.decoder = nn.ModuleList(ConcatenatingUp(*each) for each in sizes)
         self.log_error_offset, self.mean_momentum = log_error_offset, mean_momentum
         self.register_buffer("healthy_mean", torch.zeros(encoder.widths[-1], 1, 1))
         self.register_buffer("batches_seen", torch.tensor(0))
@@ -60,15 +89,13 @@ class Generator(nn.Module):
                 encoder has no dropout, so it runs once for all samples.
             injected: A scalar: 1 replaces the bottleneck features with their healthy mean, and 0 keeps them.
         """
-        *skips, features = self.unet.encoder(scans.flatten(1, 2).contiguous(memory_format=torch.channels_last))
+        *skips, features = self._encode(scans)
         if self.training:
             self._update_mean(features.detach())
         features = features + injected.to(features.dtype) * (self.healthy_mean.to(features.dtype) - features)
         by_sample = (-1, scans.shape[0])
         for up, skip in zip(self.unet.decoder, reversed(skips), strict=True):
-            coarse = functional.interpolate(up.narrow(features), skip.shape[2:])  # type: ignore[operator]
-            joined = coarse.unflatten(0, by_sample) + up.lateral(skip)  # type: ignore[operator]
-            merged = up.merge(joined.flatten(0, 1)).unflatten(0, by_sample)  # type: ignore[operator]
+            merged = up.merge(_joined(up, features, skip)).unflatten(0, by_sample)  # type: ignore[operator]
             factors, kept = kept[..., : merged.shape[2]], kept[..., merged.shape[2] :]
             features = (merged * factors[..., None, None].to(merged.dtype)).flatten(0, 1)
             features = features.contiguous(memory_format=torch.channels_last)
@@ -77,6 +104,16 @@ class Generator(nn.Module):
         samples, log_error = packed.float().unflatten(0, by_sample).unbind(2)
         mean = samples.mean(dim=0)
         return [mean, (samples - mean).square().mean(dim=0), (log_error.mean(dim=0) + self.log_error_offset).exp()]
+
+    @torch.no_grad()
+    def set_healthy_mean(self, batches: Iterable[Tensor]) -> None:
+        """Make the healthy mean that of these batches' slices, each counted once, with the encoder as in prediction."""
+        self.eval()
+        means = [self._encode(scans)[-1].float().mean((2, 3)) for scans in batches]
+        self.healthy_mean.copy_(torch.cat(means).mean(dim=0)[:, None, None])
+
+    def _encode(self, scans: Tensor) -> list[Tensor]:
+        return self.unet.encoder(scans.flatten(1, 2).contiguous(memory_format=torch.channels_last))
 
     def _update_mean(self, bottleneck: Tensor) -> None:
         weight = (1 / self.get_buffer("batches_seen").add_(1)).clamp(min=self.mean_momentum)

@@ -71,19 +71,27 @@ class GeneratorNetwork(NetworkPlan):
     architecture: Literal["light", "plain"] = choice("light", "U-Net", "It can start pretrained.", paper="plain")
     context: NonNegativeInt = choice(1, "neighbours on each side of a slice", "They add depth cheaply.", paper=0)
     decoder_width: int = choice(128, "greatest width of the decoder", ge=8, le=DROPOUT_CHANNELS // 2)
+    skips: Literal["added", "concatenated"] = choice(
+        "added", "skip connections", "Adding is quicker.", paper="concatenated"
+    )
     dropout: float = choice(0.25, "spatial dropout in the decoder", paper=0.5, ge=0, lt=1)
     predicts_error: bool = choice(True, "predicts its own error", "It tells the gate where it errs.", paper=False)
     log_error_offset: float = choice(-1.5, "offset of the predicted log error", "It starts near the usual error.")
+    healthy_mean: Literal["moving average", "final pass"] = choice(
+        "moving average", "source of the healthy mean", "Only an ablation injects it.", paper="final pass"
+    )
     mean_momentum: Share = choice(0.02, "momentum of the healthy mean", "It follows about the last fifty batches.")
 
     def unused(self) -> Collection[str]:
-        return ["encoder"] * (self.architecture == "plain") + ["log_error_offset"] * (not self.predicts_error)
+        unused = ["encoder"] * (self.architecture == "plain") + ["log_error_offset"] * (not self.predicts_error)
+        return unused + ["mean_momentum"] * (self.healthy_mean == "final pass")
 
 
 class Training(Section):
     """The generator's patches, its loss, and the validation that chooses its checkpoint."""
 
     patch_side: PositiveInt = choice(..., "side of a patch in pixels", ge=32, multiple_of=SIDE_MULTIPLE)
+    by_area: bool = choice(True, "slices drawn by area", "An organ's small ends are healthy more often.", paper=False)
     adversarial: bool = choice(False, "adversarial loss", "It did not help on the development data.", paper=True)
     l1_weight: PositiveFloat = choice(100.0, "weight of L1 against the adversarial loss", "As in pix2pix.")
     error_weight: NonNegativeFloat = choice(0.2, "weight of the predicted error's loss against L1")

@@ -1,7 +1,7 @@
 """Sorts the rows of an anomaly study into cohorts, and draws training patches from their healthy slices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from locum.cohort.patients import Case, Stratum, link_patients
 from locum.cohort.table import LeftOut, Row, normalised_name, normalised_value, read_table, rows_with_cells
 from locum.errors import InputError, Problems, quoted_list
 from locum.images.geometry import crop_or_pad
+from locum.images.patches import round_up_side
 from locum.preprocessing.fingerprint import CaseFingerprint, Fingerprint
 from locum.preprocessing.loading import Columns
 from locum.preprocessing.plan import Preprocessing
@@ -136,8 +137,9 @@ class HealthyPatchSampler:
         self._size = plan.augmentation.with_margin(self._side)
         self._areas = {case: np.array(cache.part("healthy_area")[case]) for case in cases}
         self._slices = [(case, index) for case, area in self._areas.items() for index in np.flatnonzero(area)]
-        # Slices are drawn by area. An organ's small ends are healthy far more often, and would crowd out its middle.
+        # An organ's small ends are healthy far more often, and crowd out its middle unless slices are drawn by area.
         weights = np.array([self._areas[case][index] / len(self._areas[case]) for case, index in self._slices])
+        weights = weights if plan.training.by_area else np.ones(len(weights))
         self._probabilities = weights / weights.sum()
 
     def draw(self, random: np.random.Generator, batch_size: int) -> dict[str, np.ndarray]:
@@ -145,12 +147,25 @@ class HealthyPatchSampler:
         scans, regions = [], []
         for number in random.choice(len(self._slices), batch_size, p=self._probabilities):
             case, index = self._slices[number]
-            region, area = self._cache.part("region")[case][index : index + 1], self._areas[case]
-            near = (index + np.arange(-self._context, self._context + 1)).clip(0, len(area) - 1)
-            near = np.where(area[near] > 0, near, index)  # A neighbour with a lesion is not shown either.
+            region, near = self._cache.part("region")[case][index : index + 1], self._near(case, index)
             spare = np.array(region.shape[1:]) - self._side
             start = np.where(spare < 0, spare // 2, random.integers(spare.clip(0) + 1)) - (self._size - self._side) // 2
             corner, shape = np.array([0, *start]), np.array([1, self._size, self._size])
             scans.append(crop_or_pad(self._cache[case][:, near], corner, shape * (len(near), 1, 1)))
             regions.append(crop_or_pad(region, corner, shape, outside=0))
         return {"scans": np.stack(scans), "region": np.stack(regions)}
+
+    def whole_sources(self, batch_size: int) -> Iterator[np.ndarray]:
+        """Yield every healthy slice once, padded as in prediction, as batch × sources × slices × rows × columns."""
+        for case, area in self._areas.items():
+            sources, healthy = self._cache[case][1:], np.flatnonzero(area)
+            shape = np.array([2 * self._context + 1, *map(round_up_side, sources.shape[2:])])
+            for start in range(0, len(healthy), batch_size):
+                batch = np.stack([sources[:, self._near(case, index)] for index in healthy[start : start + batch_size]])
+                yield crop_or_pad(batch, np.zeros(3, int), shape)
+
+    def _near(self, case: Case, index: int) -> np.ndarray:
+        """Give the indices of a slice and its neighbours. It stands in for any neighbour that has a lesion."""
+        area = self._areas[case]
+        near = (index + np.arange(-self._context, self._context + 1)).clip(0, len(area) - 1)
+        return np.where(area[near] > 0, near, index)

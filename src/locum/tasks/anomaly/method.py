@@ -50,7 +50,10 @@ def build_generator(config: AnomalyConfig, weights: Weights | None = None) -> Ge
         encoder = StridedEncoder(channels, plan.width)
     else:
         raise InputError("A plain U-Net has no standard width. Give it one.")
-    generator = Generator(encoder, plan.decoder_width, plan.log_error_offset, plan.mean_momentum)
+    concatenates = plan.skips == "concatenated"
+    generator = Generator(
+        encoder, plan.decoder_width, plan.log_error_offset, plan.mean_momentum, concatenates=concatenates
+    )
     if weights:
         load_pretrained(encoder.backbone if isinstance(encoder, TimmEncoder) else generator, weights)
     return generator
@@ -122,13 +125,19 @@ def train_spec(context: StageContext, plan: AnomalyPlan, seed: int, *, adversari
             errors.append(masked_mean((synthetic - scans[:, 0, middle]).abs(), region[:, 0]).item())
         return float(np.mean(errors))
 
+    def set_healthy_mean(device: torch.device) -> None:
+        """Pass over the training patients alone, since with --folds 1 the others choose the threshold."""
+        batches = training.whole_sources(context.schedule.batch_size)
+        generator.set_healthy_mean(torch.as_tensor(each, device=device).float() for each in batches)
+
     discriminator = PatchGan(len(plan.preprocessing.inputs), plan.training.discriminator_width) if adversarial else None
     loss = TranslationLoss(plan, discriminator)
     optimizers = [OptimizerSpec(generator, loss.of_generator, context.schedule)]
     if discriminator:
         optimizers.append(OptimizerSpec(discriminator, loss.of_discriminator, plan.discriminator_optimizer))
     draw = partial(training.draw, batch_size=context.schedule.batch_size)
-    return TrainSpec(draw, augment, optimizers, generator, validation_error, plan.training.validations)
+    finish = set_healthy_mean if plan.network.healthy_mean == "final pass" else None
+    return TrainSpec(draw, augment, optimizers, generator, validation_error, plan.training.validations, finish=finish)
 
 
 def plan_schedules(planner: Planner, data: AnomalyData, patches: float, device: str) -> dict[str, Optimizer]:

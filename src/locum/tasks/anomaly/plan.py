@@ -7,7 +7,7 @@ import numpy as np
 from locum.errors import InputError
 from locum.images.patches import round_up_side
 from locum.preprocessing.plan import Preprocessing, Registration
-from locum.preprocessing.planner import Choice, Planner
+from locum.preprocessing.planner import Choice, Planner, because
 from locum.preprocessing.registration import MIN_SIDE
 from locum.preprocessing.rules import plan_fixed_spacing, plan_inputs, plan_sector
 from locum.tasks.anomaly.config import (
@@ -49,14 +49,17 @@ def make_plan(settings: AnomalySettings, data: AnomalyData, planner: Planner) ->
     why = f"This is about {share:.0%} of the search region's width, which is {width:.0f} pixels."
     side = Choice(min(max(round_up_side(share * width), MIN_PATCH), MAX_PATCH), why)
     no_intensity = Choice(False, "It needs a known level of air, which a z-score loses.", is_fixed=True)
-    intensity = no_intensity if region.scaling == "zscore" else None
+    still = because("The paper has no augmentation.", flip=False, rotation=0.0, log_scale=0.0, intensity=False)
+    augmentation = (still if planner.is_paper else {}) | (
+        {"intensity": no_intensity} if region.scaling == "zscore" else {}
+    )
     return planner.build(
         AnomalyPlan,
         preprocessing=preprocessing,
         region=region,
         network=_network(planner["network"], has_slices=grid.plane is not None),
         training=planner["training"].build(Training, patch_side=side, discriminator_width=option("width")),
-        augmentation=planner["augmentation"].build(PatchAugmentation, intensity=intensity),
+        augmentation=planner["augmentation"].build(PatchAugmentation, **augmentation),
         **plan_schedules(planner, data, data.healthy_slices / share**2, settings.plan_for or "cpu"),
         postprocessing=planner["postprocessing"].build(
             Postprocessing, lesions=option("lesions"), opening=option("opening")
