@@ -68,12 +68,12 @@ def _classify(old: Json, arm: str, files: Sequence[Path]) -> Json:
     config = {"label": old["label"], "classes": old["classes"], "roi": crop["roi"], "centre": crop["centre"]}
     config |= {"preprocessing": _fixed_shape(old["preparation"]), "network": _feature_extractor(old["architecture"])}
     point = old["decision"] | {"priors": None, "part_weights": (1.0, 1.0)}
-    return config | {"saliency": CONSTANTS["saliency"], "operating_point": point}
+    return config | {"saliency": CONSTANTS["saliency"], "balanced": True, "operating_point": point}
 
 
 def _pretrain(old: Json, arm: str, files: Sequence[Path]) -> Json:
     config = {"preprocessing": _fixed_shape(old["preparation"]), "network": _feature_extractor(old["architecture"])}
-    return config | {"masking": {"share": 0.5, "decoder_depth": 2}, "operating_point": None}
+    return config | {"masking": {"share": 0.5, "decoder_depth": 2}, "spacing": None, "operating_point": None}
 
 
 def _segment(old: Json, arm: str, files: Sequence[Path]) -> Json:

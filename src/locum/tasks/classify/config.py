@@ -175,6 +175,7 @@ class ClassifyPlan(Plan):
     teacher_preprocessing: Preprocessing | None = None
     teacher_network: ClassifierNetwork | None = None
     teacher_augmentation: ScanAugmentation | None = None
+    balanced: bool = choice(True, "classes drawn equally often", "A rare one is then in most batches.", paper=False)
     pretrains: bool = choice(False, "student pre-trained by masking", "It did not help on public data.", paper=True)
     pretraining_spacing: PositiveFloat | None = choice(None, "spacing in mm of uncropped unlabelled scans", paper=1.0)
     masking: Masking
@@ -191,4 +192,5 @@ class ClassifyConfig(ModelConfig):
     preprocessing: Preprocessing
     network: ClassifierNetwork
     saliency: Saliency
+    balanced: bool = True  # Whether training drew the classes equally often.
     operating_point: OperatingPoint | None = None

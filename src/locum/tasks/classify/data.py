@@ -10,7 +10,6 @@ from locum.cohort.cache import SCANS, Arrays
 from locum.cohort.patients import Case, Stratum
 from locum.cohort.table import LeftOut, Row, Table, normalised_name, normalised_value, read_table
 from locum.errors import InputError, Problems, quoted_list
-from locum.images.geometry import full_region
 from locum.preprocessing.fingerprint import Fingerprint
 from locum.preprocessing.loading import Columns, load_as_planned
 from locum.preprocessing.plan import Preprocessing
@@ -164,11 +163,6 @@ def _class_order(saved_classes: Sequence[str], numbers: Mapping[str, int]) -> li
     return np.argsort(meant).tolist()
 
 
-def training_arrays(row: Row, columns: Columns, plan: Preprocessing, whole_at_mm: float | None = None) -> Arrays:
-    """Give a case on the plan's grid or, as the paper pre-trains, uncropped at `whole_at_mm` and without CLAHE."""
-    case = load_as_planned(row, Columns(columns.scans) if whole_at_mm else columns, plan)
-    if whole_at_mm:
-        shape = tuple(np.rint(full_region(case.lead).extent / whole_at_mm).astype(int).tolist())
-        inputs = {column: each.replace(clahe=False) for column, each in plan.inputs.items()}
-        plan = plan.replace(inputs=inputs, grid=plan.grid.replace(box=None, shape=shape, min_pixel=whole_at_mm))
-    return {SCANS: preprocess(case, plan)[0]}
+def training_arrays(row: Row, columns: Columns, plan: Preprocessing) -> Arrays:
+    """Give a case on the plan's grid."""
+    return {SCANS: preprocess(load_as_planned(row, columns, plan), plan)[0]}

@@ -16,7 +16,6 @@ from torch.nn import functional
 
 from locum.cohort.cache import Cache, Recipe
 from locum.cohort.patients import Case
-from locum.cohort.table import LeftOut
 from locum.errors import InputError, quoted_list
 from locum.networks.arrays import as_function
 from locum.networks.classifier import CentreWeights, Classifier, FeatureExtractor, PeakPooling
@@ -25,6 +24,7 @@ from locum.preprocessing.plan import Preprocessing
 from locum.preprocessing.planner import Planner, because
 from locum.tasks.classify.config import ClassifierNetwork, ClassifyConfig, ClassifyPlan, ClassifySettings, Masking
 from locum.tasks.classify.data import LABELLED, PRETRAINING, PSEUDO_LABELLED, TEACHER, ClassifyData, training_arrays
+from locum.tasks.classify.whole_volumes import whole_volume_arrays, without_small_volumes
 from locum.tasks.contract import Experiment
 from locum.tasks.stages import Arm, SavedNetwork, Stage, StageContext
 from locum.training.augmentation import random_affine, random_erase, random_intensity, random_slices
@@ -148,19 +148,20 @@ def classifier_spec(
     context: StageContext,
     how: ScanAugmentation,
     inputs: Preprocessing,
+    balanced: bool,
     loss: DistillationLoss | None = None,
     soft_targets: SoftTargets | None = None,
     unlabelled: Sequence[Case] = (),
 ) -> TrainSpec:
     """Train on labels, or distil. The labelled part of a batch is the same either way, and unlabelled cases are added.
 
-    Classes are drawn equally often, so that a finding as rare as 19 in 88 is in nearly every batch.
+    If `balanced`, classes are drawn equally often, so that a finding as rare as 19 in 88 is in nearly every batch.
     """
     classifier, batch_size, labelled = context.network, context.schedule.batch_size, next(iter(context.cases.values()))
     if context.start:
         classifier.load_state_dict(context.start.state_dict())
     labels = np.array([case.label for case in labelled])
-    weights = 1 / np.bincount(labels)[labels]
+    weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     extra = min(batch_size, math.ceil(batch_size * len(unlabelled) / len(labelled)))
 
     def draw(random: np.random.Generator) -> Mapping[str, np.ndarray]:
@@ -241,13 +242,13 @@ def plan_schedules(planner: Planner, data: ClassifyData, *, has_teacher: bool) -
 
 def experiment(settings: ClassifySettings, data: ClassifyData, plan: ClassifyPlan) -> Experiment:
     """Define the paper's six rows, the baseline with equal steps, and the control."""
-    shared = {"classes": data.classes, "saliency": plan.saliency}
+    shared = {"classes": data.classes, "saliency": plan.saliency, "balanced": plan.balanced}
     crop = {"roi": data.columns.roi, "centre": data.columns.centre}
     student = ClassifyConfig(
         label=settings.label, preprocessing=plan.preprocessing, network=plan.network, **shared, **crop
     )
     network = initialiser(partial(build_classifier, student), plan.network.weights, "--weights")
-    train = partial(classifier_spec, how=plan.augmentation, inputs=plan.preprocessing)
+    train = partial(classifier_spec, how=plan.augmentation, inputs=plan.preprocessing, balanced=plan.balanced)
 
     def stage(name: str, label: str, schedule: str, start: Stage | None, methods: str = "") -> Stage:
         name, label = (f"{start.name}+{name}", f"{start.label}, then {label}") if start else (name, label)
@@ -359,7 +360,7 @@ def _teacher(
     assert plan.teacher_augmentation
     config = config.replace(preprocessing=plan.teacher_preprocessing, network=plan.teacher_network)
     network = initialiser(partial(build_classifier, config), config.network.weights, "--teacher-weights")
-    spec = partial(classifier_spec, how=plan.teacher_augmentation, inputs=config.preprocessing)
+    spec = partial(classifier_spec, how=plan.teacher_augmentation, inputs=config.preprocessing, balanced=plan.balanced)
     text = f"The teacher read {quoted_list(settings.teacher_inputs)}, and was trained anew in each fold."
     return config, Stage("teacher", "teacher", "teacher", (TEACHER,), plan.schedules["teacher"], network, spec, text)
 
@@ -370,25 +371,22 @@ def _experiment(
     """Add how each case is preprocessed. A volume that is pre-trained on whole must be larger than the grid."""
     spacing = plan.pretraining_spacing if plan.preprocessing.kind == "volume" else None
     whole = data.unlabelled.cases if data.unlabelled and spacing else {}
-    sizes = {row: np.rint(case.crop.scan.extent / spacing) for row, case in whole.items() if spacing}
-    small = dict.fromkeys(row for row, size in sizes.items() if (size <= plan.preprocessing.fixed_shape).any())
-    left_out = [LeftOut(row, "the unlabelled cases", f"no larger than the grid at {spacing:g} mm") for row in small]
-    cohorts = {**data.cohorts, PRETRAINING: [case for case in data.cohorts[PRETRAINING] if case.row not in small]}
+    data = without_small_volumes(data, whole, "the unlabelled cases", plan.preprocessing, spacing) if spacing else data
     teachers_own = {*data.cohorts.get(TEACHER, []), *data.partners.values()}
 
     def recipe(case: Case) -> Recipe:
         if teacher and case in teachers_own:
-            return Recipe.of("classify", training_arrays, data.teacher_columns, teacher.preprocessing, None)
-        own_spacing = spacing if case.row in whole else None
-        return Recipe.of("classify", training_arrays, data.columns, plan.preprocessing, own_spacing)
+            return Recipe.of("classify", training_arrays, data.teacher_columns, teacher.preprocessing)
+        if case.row in whole:
+            return Recipe.of("classify", whole_volume_arrays, data.columns, plan.preprocessing, spacing)
+        return Recipe.of("classify", training_arrays, data.columns, plan.preprocessing)
 
     fitted = " and threshold (highest Youden index)" * (len(data.classes) == 2)
     fitted += ", and its weights on mean and peak pooling," * plan.network.peaks
     methods = (
-        f"Scans in {quoted_list(settings.inputs)} were cropped, resampled to one shape and normalised. Classes were"
-        " drawn equally often, and each stage's last weights were kept."
+        f"Scans in {quoted_list(settings.inputs)} were cropped, resampled to one shape and normalised."
+        f" {'Classes' if plan.balanced else 'Cases'} were drawn equally often, and each stage's last weights were kept."
     ) + f" Each fold's calibration (Platt scaling){fitted} came from the other folds' predictions." * (
         settings.folds > 1
     )
-    data = replace(data, cohorts=cohorts, left_out=[*data.left_out, *left_out])
     return Experiment(data=data, arms=arms, recipe=recipe, methods=methods)

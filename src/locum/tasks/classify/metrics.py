@@ -60,6 +60,7 @@ class ClassifyScorer(Scorer):
             for name in ([] if self.is_binary else classes)
             for metric, title in METRICS.items()
         }
+        self._balanced = config.balanced
         self._attenuations = config.network.attenuations if config.network.peaks else ()
         self.metric_notes = (
             f"The positive class is '{classes[1]}'."
@@ -73,8 +74,8 @@ class ClassifyScorer(Scorer):
         counts = np.bincount(labels, minlength=len(self.classes)).clip(min=1)
         shares = counts / counts.sum()
         if outputs is None:
-            # Training draws the classes equally often, so the cohort's own proportions have to be put back.
-            point = OperatingPoint(scale=1, bias=np.log(shares).tolist(), threshold=shares[1])
+            # If training drew the classes equally often, the cohort's own proportions have to be put back.
+            point = OperatingPoint(scale=1, bias=(np.log(shares) * self._balanced).tolist(), threshold=shares[1])
         else:
             point = self._fit_probabilities(parts := np.array(outputs, float), labels)
             if self.is_binary:

@@ -91,7 +91,7 @@ def plan_side(
         motion=Choice(motion, "Only a clip has motion between its frames."),
         **_small_findings(own, kind, shape[0] - motion, motion) if finds_peaks else {"peaks": no_peaks},
         rotation_tta=Choice(is_rotated, "Prediction rotates a scan only if training did so freely.", not is_rotated),
-        pooling=Choice("centre" if is_slices else "mean", "Only the 2D network has peaks to cover the edges."),
+        pooling=Choice("centre" if finds_peaks else "mean", "Only the default 2D network has peaks for the edges."),
         projection=projection,
     )
     sections = {"preprocessing": preprocessing, "network": network, "augmentation": augmentation}

@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import PositiveFloat, model_validator
 
-from locum.preprocessing.plan import Plan, Preprocessing
+from locum.preprocessing.plan import Plan, Preprocessing, choice
 from locum.tasks.classify.config import (
     NETWORK_HELP,
     NETWORKS,
@@ -37,6 +37,9 @@ class PretrainPlan(Plan):
     preprocessing: Preprocessing
     network: ClassifierNetwork
     augmentation: ScanAugmentation
+    pretraining_spacing: PositiveFloat | None = choice(
+        None, "spacing in mm of uncropped scans", "Each scan is resampled to the grid, as later studies do.", paper=1.0
+    )
     masking: Masking
     schedule: Schedule
 
@@ -45,6 +48,7 @@ class PretrainConfig(ModelConfig):
     preprocessing: Preprocessing
     network: ClassifierNetwork
     masking: Masking
+    spacing: PositiveFloat | None  # In mm. With one, the network sees a crop of the grid's shape at that spacing.
 
 
 PACKAGE = "locum.tasks.classify"
