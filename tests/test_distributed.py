@@ -38,6 +38,7 @@ def launch(folder, mode):
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     studies = {task: tiny_study(task, folder / "data" / task) | {"steps": 4} for task in STUDIES}
+    studies["match"]["plan"] = {"expansion_memory": {"enabled": True}}  # The processes must share what they find.
     (folder / "studies.json").write_text(json.dumps(studies, default=str))
     return folder, launch(folder, "dies"), launch(folder, "lives")
 

@@ -16,9 +16,10 @@ from locum.model.manifest import open_model
 from locum.progress import Progress
 from locum.report.pages import write_report
 from locum.study.run import open_study
-from locum.tasks.match import method
+from locum.tasks.match import method, registration
 from locum.tasks.match.config import MatchSettings
 from locum.tasks.match.demo import retina, write_cases, write_pairs
+from locum.tasks.match.transform import translation
 
 QUICK = {"inputs": "image", "side": 192, "patch": 64, "width": 12, "teacher_width": 4, "steps": 2}
 ARMS = ["teacher", "baseline", "student", "plain_cnn", "pretrained", "no_dropout", "rootsift"]
@@ -65,8 +66,25 @@ def test_every_arm_trains_and_no_stage_sees_a_test_patient(eyes, tmp_path, monke
     assert "Success, shifted" in shareable
     assert not any(text in shareable for text in ("eye00", "pair00", str(eyes), "mAUC over folds"))
 
-    outside = locum.evaluate(run.model, eyes / "pairs.csv", tmp_path / "outside")["arms"]["student"]
-    assert outside["mauc_quadratic"] == run.metrics["arms"]["student"]["mauc_quadratic"]
+    assert run.metrics["main_metric"] == "mauc_homography"
+    assert "at the homography" in run.metrics["verdict"]["explanation"]
+
+    evaluated = locum.evaluate(run.model, eyes / "pairs.csv", tmp_path / "outside")
+    [outside] = evaluated["arms"].values()
+    assert evaluated["verdict"]["headline"] == f"mAUC {outside['mauc']['value']:.3f} on 3 cases"
+    assert outside["mauc_quadratic"] == run.metrics["arms"][run.metrics["model"]["arm"]]["mauc_quadratic"]
+
+
+def test_training_a_matcher_improves_it(eyes, tmp_path):
+    settings = QUICK | {"side": 256, "teacher_width": 8, "pairs": eyes / "pairs.csv", "arms": "teacher"}
+    inliers, errors = [], []
+    for steps in (1, 100):
+        run = locum.train("match", eyes / "cases.csv", **settings | {"steps": steps}, out=tmp_path / str(steps))
+        rows = read_rows(run.folder / "out_of_fold.csv")
+        inliers.append(sum(int(row["inliers"]) for row in rows))
+        errors.append(np.mean([float(row["homography_error"] or "inf") for row in rows]))
+    assert inliers[1] > 1.5 * inliers[0]
+    assert errors[1] < errors[0]
 
 
 def test_with_no_pairs_known_warps_are_scored_and_one_network_is_saved(eyes, tmp_path):
@@ -119,11 +137,38 @@ def test_a_migrated_config_leaves_no_field_to_a_default():
     assert stored.manifest.config == stored.config.model_dump(mode="json")
 
 
+def shipped_with(folder, **sections):
+    shutil.copytree(Path(locum.__file__).parent / "model" / "retina", folder)
+    manifest = open_model(folder).manifest
+    for name, changes in sections.items():
+        manifest.config[name] |= changes
+    manifest.write(folder)
+    return folder
+
+
+@pytest.mark.parametrize("rule", ["min_agreeing", "min_inliers"])
+def test_a_refused_pair_is_scored_by_its_fit_and_is_no_failure(eyes, tmp_path, rule):
+    model = shipped_with(tmp_path / "model", refusal={rule: 10**6})
+    [figures] = locum.evaluate(model, eyes / "pairs.csv", tmp_path / "out")["arms"].values()
+    assert [figures[name]["value"] for name in ("refused", "failed", "acceptable")] == [1, 0, 1]
+    assert figures["mauc"]["value"] > 0.7
+
+
+def test_a_homography_that_the_patches_contradict_is_refused(eyes, tmp_path, monkeypatch):
+    def off_by_ten(*arguments):
+        return fit(*arguments).compose(np.eye(3), translation(10, 0))
+
+    fit, sections = registration.fit_homography, {"refusal": {"max_homography_error": 5, "retry_scales": []}}
+    sections["refusal"] |= {"retry_rotations": []}
+    model = locum.load_model(shipped_with(tmp_path / "model", fitting={"homography_only": True}, **sections))
+    pair = {each: eyes / f"pairs/pair000.{each}.png" for each in ("fixed", "moving")}
+    assert model.predict(pair)[0]["status"] == "ok"
+    monkeypatch.setattr(registration, "fit_homography", off_by_ten)
+    assert "the homography is 10 working pixels from" in model.predict(pair)[0]["status"]
+
+
 def test_the_papers_estimator_gives_a_homography(eyes, tmp_path):
-    shutil.copytree(Path(locum.__file__).parent / "model" / "retina", tmp_path / "model")
-    manifest = open_model(model := tmp_path / "model").manifest
-    manifest.config["fitting"] |= {"lmeds": True, "rematch": True, "homography_only": True}
-    manifest.write(model)
+    model = shipped_with(tmp_path / "model", fitting={"lmeds": True, "rematch": True, "homography_only": True})
     result = locum.register(*(eyes / f"pairs/pair000.{each}.png" for each in ("fixed", "moving")), model=model)
     points = points_in(eyes / "pairs/pair000.csv", ("fixed_x", "fixed_y", "moving_x", "moving_y"))
     assert not result["transform"].matrix[:, 3:].any()

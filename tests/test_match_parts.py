@@ -97,7 +97,9 @@ def test_matches_are_mutual_and_pass_the_ratio_test_as_in_opencv():
     moving, fixed = (Keypoints(np.repeat(np.arange(len(each))[:, None], 2, 1), each) for each in sets)
     mutual = {(each.queryIdx, each.trainIdx) for each in cv2.BFMatcher(crossCheck=True).match(*sets)}
     clear = {(a.queryIdx, a.trainIdx) for a, b in cv2.BFMatcher().knnMatch(*sets, 2) if a.distance < 0.8 * b.distance}
-    assert {(a[0], b[0]) for a, b in zip(*match(moving, fixed, 0.8), strict=True)} == mutual & clear != set()
+    assert set() != mutual & clear != clear
+    for is_mutual, expected in ((True, mutual & clear), (False, clear)):
+        assert {(a[0], b[0]) for a, b in zip(*match(moving, fixed, 0.8, mutual=is_mutual), strict=True)} == expected
 
 
 @pytest.mark.parametrize("surround", [0, 255])
@@ -230,11 +232,13 @@ def test_the_fire_protocol():
     pairs = [(row_of(category=name), np.array(each)) for name, listed in errors.items() for each in listed]
     cases = [Case(row, {}, category_of(row)) for row, _ in pairs]
     scorer = MatchScorer(None, cases)
-    outputs = [Output(dict.fromkeys(("result", "homography", "quadratic"), each), 0) for _, each in pairs]
+    outputs = [
+        Output(dict.fromkeys(("result", "homography", "quadratic"), each), 0, each[0] != 0.5) for _, each in pairs
+    ]
     metrics = scorer.metrics(scorer.results(cases, outputs, None), np.array([[1.0] * 5, [1, 1, 1, 0, 0]]))
     assert list(metrics) == list(scorer.metric_names)
     expected = {"auc_s": 56 / 75, "auc_p": 11 / 50, "mauc": (56 / 75 + 11 / 50) / 2}
-    expected |= {"acceptable": 0.4, "inaccurate": 0.4, "failed": 0.2}
+    expected |= {"acceptable": 0.4, "inaccurate": 0.4, "failed": 0.2, "refused": 0.8}
     assert {name: metrics[name][0] for name in expected} == pytest.approx(expected)
     assert np.isnan(metrics["mauc"][1])
 

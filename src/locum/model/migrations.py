@@ -141,14 +141,16 @@ def _match(old: Json, arm: str, files: Sequence[Path]) -> Json:
         "refinement": then["refinement"],
         "operating_point": None,
     }
+    refusal = then["refusal"] | {"max_homography_error": None}
     if plan["network"] == "rootsift":
-        refusal = then["refusal"] | {"retry_scales": [], "retry_rotations": []}
+        refusal |= {"retry_scales": [], "retry_rotations": []}
         detection = then["rootsift"] | {"ratio": method["ratio"]}
         return config | {"network": None, "detection": detection, "refusal": refusal}
     own = {"cnn": "kernels", "transformer": "dropout"}[plan["network"]]
     network = {name: plan[name] for name in ("light", "width", own)} | {"descriptor_size": plan["descriptor"]}
+    network |= then["cnn"] if plan["network"] == "cnn" else {}
     detection = then["detection"] | {name: method[name] for name in ("radius", "threshold", "ratio")}
-    return config | {"network": then["network"] | network, "detection": detection, "refusal": then["refusal"]}
+    return config | {"network": then["network"] | network, "detection": detection, "refusal": refusal}
 
 
 def _manual_example(old: Json, arm: str, files: Sequence[Path]) -> Json:

@@ -47,10 +47,13 @@ def _two_layers(inputs: int, outputs: int, kernels: Sequence[int] = ()) -> nn.Se
 class SuperRetina(nn.Module):
     """SuperRetina's U-Net detector and its descriptor head, whose encoder has `width` × (1, 1, 2, 2) channels.
 
-    Every level but the first sums parallel `kernels` of these sizes or, with none, has plain 3 × 3 ones.
+    Every level but the first sums parallel `kernels` of these sizes or, with none, has plain 3 × 3 ones. The
+    detector's head has `head_layers` convolutions at full resolution: the last is 1 × 1, and any others are 3 × 3.
     """
 
-    def __init__(self, width: int, kernels: Sequence[int], descriptor_size: int, logit_offset: float) -> None:
+    def __init__(
+        self, width: int, kernels: Sequence[int], descriptor_size: int, logit_offset: float, head_layers: int
+    ) -> None:
         super().__init__()
         self.logit_offset = logit_offset
         widths = [width, width, 2 * width, 2 * width]
@@ -58,6 +61,9 @@ class SuperRetina(nn.Module):
             [_two_layers(1, width), *(_two_layers(*pair, kernels) for pair in pairwise(widths))]
         )
         self.decoder = nn.ModuleList(_two_layers(coarse + skip, skip) for coarse, skip in pairwise(widths[::-1]))
+        self.head = nn.Sequential(
+            *(nn.Sequential(_convolution(width, width), nn.ReLU(inplace=True)) for _ in range(head_layers - 1))
+        )
         self.detector = nn.Conv2d(width, 1, 1)
         self.descriptor = nn.Sequential(
             nn.Conv2d(widths[-1], descriptor_size, 3, padding=1),
@@ -74,7 +80,7 @@ class SuperRetina(nn.Module):
         features = levels[-1]
         for stage, skip in zip(self.decoder, levels[-2::-1], strict=True):
             features = stage(torch.cat([functional.interpolate(features, skip.shape[2:], mode="bilinear"), skip], 1))
-        return [self.detector(features) + self.logit_offset, self.descriptor(levels[-1])]
+        return [self.detector(self.head(features)) + self.logit_offset, self.descriptor(levels[-1])]
 
 
 def _normalised(layer: nn.Module, width: int) -> nn.Sequential:

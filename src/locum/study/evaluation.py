@@ -80,6 +80,7 @@ def evaluate(
     if warned := sum(map(bool, warnings)):
         notes.append(f"{warned} case(s) have a warning in results.csv, as for swapped or unfamiliar scans.")
     findings = describe_scores(loaded.manifest.task, predictor.title, scorer, outcomes)
+    findings["main_metric"] = next(iter(scorer.metric_names))  # No arms are compared, so the final result leads.
     findings |= {
         "design": "external test",
         "notice": f"The model was trained on {len(seen)} of these cases, so the figures flatter it." if seen else "",

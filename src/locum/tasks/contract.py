@@ -97,7 +97,7 @@ class Chart:
 class Scorer(ABC):
     """Turns what `Predictor.assess` gave for each case into results and metrics."""
 
-    metric_names: Mapping[str, str]  # The first is the main metric, of which more is better.
+    metric_names: Mapping[str, str]  # More of the first is better. By default, arms are compared by it.
     metric_notes: str
     output_type: Any  # What `Predictor.assess` gives: an array, a number, or a list or dataclass of those.
 

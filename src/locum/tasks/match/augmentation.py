@@ -1,6 +1,6 @@
 """Draws training patches in two views with a known affine between them, and gives each view its own appearance.
 
-Patches are batch × 1 × side × side. Their values are about 0 ± 1, with dark vessels, and 0 outside the field of view.
+Patches are batch × 1 × side × side. Their vessels are dark, and they are 0 outside the field of view.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch.nn import functional
 from locum.cohort.cache import Cache
 from locum.errors import InputError
 from locum.tasks.contract import Cohorts
-from locum.tasks.match.config import Augmentation, Lesions, Sampling
+from locum.tasks.match.config import Augmentation, Jitter, Lesions, Sampling
 from locum.tasks.match.transform import apply_affine, rotation, translation
 
 PADDING = -1000.0  # Lists of keypoints are padded with points far outside any patch.
@@ -32,16 +32,22 @@ class PatchSampler:
         share = max(labelled.mean(), plan.min_labelled_share)
         weights = np.where(labelled, share / labelled.sum(), (1 - share) / max((~labelled).sum(), 1))
         self._probabilities = weights / weights.sum()
+        # Only labelled photographs have keypoints to expand, so they are counted from 1 and all others are 0.
+        self.photographs = labelled.cumsum() * labelled
 
     def draw(self, random: np.random.Generator, batch: int, *, upright: bool = False) -> dict[str, np.ndarray]:
-        """Give the views `first` and `second`, the `affine` between them, and the first's `keypoints` if `labelled`."""
+        """Give the views `first` and `second`, the `affine` between them, and the first's `keypoints` if `labelled`.
+
+        `photograph` is the number of each patch's photograph, and `to_first` is the affine from that to the first view.
+        """
         numbers = random.choice(len(self._cases), batch, replace=batch > len(self._cases), p=self._probabilities)
-        side, views, affines, points = self._plan.patch, [], [], []
+        side, views, affines, placements, points = self._plan.patch, [], [], [], []
         for number in numbers:
             image = self._cache[self._cases[number]]
             to_first, between = self._first_view(random, image.shape, upright), self._between_views(random)
             views.append([cv2.warpAffine(image, each[:2], (side, side)) for each in (to_first, between @ to_first)])
             affines.append(between[:2])
+            placements.append(to_first[:2])
             own = apply_affine(self._keypoints[number], to_first)
             points.append(own[(np.abs(own - side / 2) < side / 2 + self._plan.label_margin).all(axis=1)])
         padded = np.full((batch, max(1, *map(len, points)), 2), PADDING, np.float32)
@@ -49,7 +55,8 @@ class PatchSampler:
             row[: len(own)] = own
         first, second = np.array(views).transpose(1, 0, 2, 3)[:, :, None]
         labels = {"keypoints": padded, "labelled": self._labelled[numbers]}
-        return {"first": first, "second": second, "affine": np.array(affines, np.float32), **labels}
+        source = {"photograph": self.photographs[numbers], "to_first": np.array(placements, np.float32)}
+        return {"first": first, "second": second, "affine": np.array(affines, np.float32), **labels, **source}
 
     def _first_view(self, random: np.random.Generator, shape: Sequence[int], upright: bool) -> np.ndarray:
         plan, size, angle = self._plan, np.array(shape[::-1]), random.uniform(0, 2 * np.pi)
@@ -72,6 +79,8 @@ class PatchSampler:
 def random_appearance(patches: Tensor, plan: Augmentation) -> Tensor:
     """Add any lesions, and then blur, uneven light, a texture such as the choroid's, and noise."""
     patches = _add_lesions(patches, plan.lesions) if plan.lesions.enabled else patches
+    if not plan.enabled:
+        return patches
     sigmas = plan.blur[0] + plan.blur[1] * _uniform(patches, 0, 1) ** 2
     offsets = torch.arange(-plan.blur_radius, plan.blur_radius + 1, device=patches.device)
     taps = (-0.5 * (offsets / sigmas) ** 2).softmax(dim=3)
@@ -80,6 +89,17 @@ def random_appearance(patches: Tensor, plan: Augmentation) -> Tensor:
     contrast = (_noise(patches, *plan.shading) + _uniform(patches, *plan.log_contrast)).exp()
     texture, noise = (_noise(patches, grain) * _uniform(patches, 0, most) for grain, most in (plan.texture, plan.noise))
     return (blurred * contrast + (texture + noise) * (patches != 0)).clamp(-plan.max_value, plan.max_value)
+
+
+def random_jitter(patches: Tensor, plan: Jitter) -> Tensor:
+    """Scale some patches' values, and their differences from the mean in the field of view, by random factors."""
+    if not plan.enabled:
+        return patches
+    inside = patches != 0
+    mean = patches.sum((2, 3), keepdim=True) / inside.sum((2, 3), keepdim=True).clamp(min=1)
+    brightness, contrast = (_uniform(patches, 1 - most, 1 + most) for most in (plan.brightness, plan.contrast))
+    jittered = brightness * (mean + contrast * (patches - mean))
+    return torch.where(inside & (_uniform(patches, 0, 1) < plan.probability), jittered, patches)
 
 
 def _add_lesions(patches: Tensor, plan: Lesions) -> Tensor:

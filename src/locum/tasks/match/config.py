@@ -66,7 +66,7 @@ class Preprocessing(Section):
     outline_percentile: float = choice(90.0, "percentile taken as the retina's contrast", ge=0, le=100)
     outline_threshold: Share = choice(0.15, "threshold as a share of that contrast")
     max_outside: Share = choice(0.25, "largest share of contrast cropped away", "With more, there is no plain border.")
-    rim: NonNegativeInt = choice(5, "pixels dropped at the field's edge", "The edge is the camera's, not the eye's.")
+    rim: NonNegativeInt = choice(5, "pixels dropped at the field's edge", "The edge is not the eye's.", paper=0)
     clahe: bool = choice(False, "CLAHE for the networks", "They get local contrast normalisation.", paper=True)
     smoothing: PositiveFloat = choice(0.6, "sigma of the smoothing")
     background_window: PositiveInt = choice(31, "window of the local background")
@@ -77,7 +77,9 @@ class Preprocessing(Section):
     clahe_clip_limit: PositiveFloat = choice(2.0, "CLAHE clip limit", FROM_PAPER)
     clahe_tiles: PositiveInt = choice(8, "CLAHE tiles along a side", FROM_PAPER)
     gamma: PositiveFloat = choice(1.2, "gamma after CLAHE", FROM_PAPER)
-    clahe_scale: tuple[float, PositiveFloat] = choice((128.0, 48.0), "mean and deviation of a network's CLAHE input")
+    clahe_scale: tuple[float, PositiveFloat] = choice(
+        (128.0, 48.0), "offset and divisor of a network's CLAHE input", paper=(0.0, 255.0)
+    )
 
 
 class Junctions(Section):
@@ -94,12 +96,16 @@ class KeypointNetwork(Section):
     weights: str = choice("none", "initial weights", "Locum fetches no keypoint weights.", exclude=True)
     light: bool = choice(True, "half resolution and batch normalisation", "It suits a CPU.", paper=False)
     descriptor_size: PositiveInt = choice(96, "length of a descriptor", paper=256)
-    logit_offset: float = choice(-3.0, "offset added to the heat map's logits", "Few pixels are keypoints.")
+    logit_offset: float = choice(-3.0, "offset added to the heat map's logits", "Few pixels are keypoints.", paper=0.0)
 
 
 class Cnn(KeypointNetwork):
     width: PositiveInt = choice(16, "channels of the first level", "It suits a CPU.", paper=64)
     kernels: Kernels = choice((1, 3, 5), "parallel kernel sizes", FROM_PAPER)  # With none, kernels are plain 3 × 3.
+    head_layers: int = choice(1, "convolutions in the detector's head", paper=3, ge=1, le=16)
+
+    def unused(self) -> Collection[str]:
+        return ("head_layers",) if self.light else ()
 
 
 class Transformer(KeypointNetwork):
@@ -111,16 +117,16 @@ class Sampling(Section):
     """How a training patch is drawn, and how its second view is moved from its first."""
 
     patch: PositiveInt = choice(192, "side of a patch", "It suits a CPU.", paper=768, multiple_of=SIDE_MULTIPLE)
-    min_labelled_share: float = choice(0.5, "least share of patches with keypoint labels", gt=0, le=1)
-    inset: Share = choice(1 / 3, "least distance of a patch's centre from the edge, in patches")
-    flip: bool = choice(True, "flipped left to right", "Left and right eyes mirror each other.")
-    rotation: NonNegativeFloat = choice(360.0, "rotation in degrees", "Vessels run in every direction.")
-    log_scale: NonNegativeFloat = choice(0.25, "log scaling", "Cameras' fields of view differ.")
+    min_labelled_share: Share = choice(0.5, "least share of patches with keypoint labels", paper=0.0)
+    inset: Share = choice(1 / 3, "least distance of a patch's centre from the edge, in patches", paper=0.5)
+    flip: bool = choice(True, "flipped left to right", "Left and right eyes mirror each other.", paper=False)
+    rotation: NonNegativeFloat = choice(360.0, "rotation in degrees", "Vessels run in every direction.", paper=0.0)
+    log_scale: NonNegativeFloat = choice(0.25, "log scaling", "Cameras' fields of view differ.", paper=0.0)
     label_margin: NonNegativeInt = choice(4, "margin within which labels outside a patch are kept")
     view_rotation: NonNegativeFloat = choice(25.0, "second view's rotation in degrees", paper=15.0)
     view_scales: tuple[PositiveFloat, PositiveFloat] = choice((0.8, 1.25), "second view's scales", paper=(0.9, 1.35))
     view_shift: Share = choice(0.2, "second view's shift as a share of the side", paper=0.1)
-    view_shear: Share = choice(0.04, "second view's shear")
+    view_shear: Share = choice(0.04, "second view's shear", paper=0.0)
 
 
 class Lesions(Section):
@@ -138,9 +144,20 @@ class Lesions(Section):
     edge_distances: tuple[float, float] = choice((0.1, 0.9), "that edge's distance from the centre, in half sides")
 
 
+class Jitter(Section):
+    """The paper's only change of appearance, which is to the brightness and contrast of the second view."""
+
+    why = "SuperRetina's authors use this."
+    enabled: bool = choice(False, "second view jittered", "Both views get stronger changes.", paper=True)
+    probability: Share = choice(0.6, "share of second views that are jittered")
+    brightness: Share = choice(0.4, "largest relative change of brightness")
+    contrast: Share = choice(0.3, "largest relative change of contrast")
+
+
 class Augmentation(Section):
     """How the image quality of each view is varied. Intensities are about 0 ± 1."""
 
+    enabled: bool = choice(True, "blur, shading and noise added", "Photographs differ in quality.", paper=False)
     blur: tuple[PositiveFloat, NonNegativeFloat] = choice((0.3, 2.5), "sigma of the blur: least, and most added")
     blur_radius: PositiveInt = choice(6, "radius of the blur's kernel")
     log_contrast: tuple[float, float] = choice((-0.5, 0.3), "range of log contrast")
@@ -149,6 +166,7 @@ class Augmentation(Section):
     noise: Noise = choice((2, 0.8), "noise: grain and strength")
     max_value: PositiveFloat = choice(5.0, "clipping of the intensities")
     lesions: Lesions
+    jitter: Jitter
 
 
 class Losses(Section):
@@ -160,6 +178,7 @@ class Losses(Section):
     pixels_per_point: PositiveInt = choice(400, "pixels of a patch for each descriptor", le=SIDE_MULTIPLE**2)
     min_distance: NonNegativeFloat = choice(8.0, "distance within which two points are the same")
     contrastive: bool = choice(True, "contrastive loss in place of the triplet", "It uses all negatives.", paper=False)
+    batch_negatives: bool = choice(True, "negatives from other patches too", "A small patch has few.", paper=False)
     temperature: PositiveFloat = choice(0.07, "temperature of the contrastive loss")
     margin: NonNegativeFloat = choice(0.8, "margin of the triplet loss", FROM_PAPER)
     expansion_score: Share = choice(0.5, "least score for keypoint expansion", FROM_PAPER)
@@ -171,12 +190,22 @@ class Losses(Section):
         return ("margin",) if self.contrastive else ("temperature",)
 
 
+class ExpansionMemory(Section):
+    """How each photograph's expanded keypoints are carried between epochs."""
+
+    why = "SuperRetina's authors use this."
+    enabled: bool = choice(False, "expanded keypoints remembered", "They are decided anew at each step.", paper=True)
+    credit: PositiveInt = choice(5, "misses that one detection makes up for")
+    max_keypoints: PositiveInt = choice(1024, "most keypoints remembered of a photograph")
+
+
 class Detection(Section):
     """How keypoints are taken from a network's heat map, and matched."""
 
     radius: int = choice(2, "radius of non-maximum suppression", paper=10, ge=1, le=50)
     threshold: Share = choice(0.0, "threshold on the heat map", "The strongest peaks are kept.", paper=0.01)
-    max_keypoints: PositiveInt = choice(1500, "most keypoints")
+    max_keypoints: PositiveInt = choice(1500, "most keypoints", paper=5000)  # A radius of 10 leaves fewer.
+    mutual: bool = choice(True, "only mutual nearest neighbours", "A one-sided match is often wrong.", paper=False)
     ratio: PositiveFloat = choice(0.98, "ratio test", "The robust fit copes with many wrong matches.", paper=0.9)
 
 
@@ -185,6 +214,7 @@ class RootSift(Section):
 
     contrast_threshold: NonNegativeFloat = choice(0.01, "contrast threshold", "OpenCV's finds too few on a retina.")
     max_keypoints: PositiveInt = choice(8000, "most keypoints")
+    mutual: bool = choice(True, "only mutual nearest neighbours", "The networks' matches are too.", paper=False)
     ratio: PositiveFloat = choice(0.9, "ratio test")
 
 
@@ -238,8 +268,13 @@ class Refusal(Section):
     max_scale: float = choice(3.0, "largest local scaling, up or down", gt=1)
     max_anisotropy: float = choice(2.0, "largest local anisotropy", gt=1)
     jacobian_stride: PositiveInt = choice(16, "distance between the points where those two are checked")
-    retry_scales: tuple[PositiveFloat, ...] = choice((1.45, 2.1), "scales tried after a refusal, down and up")
-    retry_rotations: tuple[float, ...] = choice((180, 90, -90, 45, -45, 135, -135), "degrees tried after a refusal")
+    max_homography_error: PositiveFloat | None = choice(
+        5.0, "largest median distance of a final homography from the refined fit", "FIRE's limit is about this."
+    )
+    retry_scales: tuple[PositiveFloat, ...] = choice((1.45, 2.1), "scales tried after a refusal, down and up", paper=())
+    retry_rotations: tuple[float, ...] = choice(
+        (180, 90, -90, 45, -45, 135, -135), "degrees tried after a refusal", paper=()
+    )
 
 
 class MatchPlan(Plan):
@@ -250,6 +285,7 @@ class MatchPlan(Plan):
     sampling: Sampling
     augmentation: Augmentation
     losses: Losses
+    expansion_memory: ExpansionMemory
     schedule: Schedule
     teacher_schedule: Schedule
     detection: Detection

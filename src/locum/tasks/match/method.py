@@ -23,7 +23,7 @@ from locum.networks.keypoints import LightRetina, Pretrainer, SuperRetina
 from locum.preprocessing.plan import Section
 from locum.preprocessing.planner import Choice, Planner, because
 from locum.tasks.contract import Experiment, Predictor
-from locum.tasks.match.augmentation import PatchSampler, random_appearance
+from locum.tasks.match.augmentation import PADDING, PatchSampler, random_appearance, random_jitter
 from locum.tasks.match.config import (
     Cnn,
     Losses,
@@ -35,6 +35,7 @@ from locum.tasks.match.config import (
     Transformer,
 )
 from locum.tasks.match.data import LABELLED, SYNTHETIC_PAIRS, TEST_PAIRS, TRAINING, MatchData, training_arrays
+from locum.tasks.match.memory import KeypointMemory
 from locum.tasks.match.pairs import synthetic_pair
 from locum.tasks.match.predict import MatchPredictor
 from locum.tasks.stages import Arm, SavedNetwork, Stage, StageContext, default_epochs, infer_row
@@ -53,8 +54,8 @@ def build_network(config: MatchConfig, weights: Weights | None = None) -> nn.Mod
         network = SwinRetina(plan.width, plan.dropout, plan.descriptor_size, plan.logit_offset, light=plan.light)
     else:
         assert plan, "RootSIFT has no network."
-        cnn = LightRetina if plan.light else SuperRetina
-        network = cnn(plan.width, plan.kernels, plan.descriptor_size, plan.logit_offset)
+        sizes = plan.width, plan.kernels, plan.descriptor_size, plan.logit_offset
+        network = LightRetina(*sizes) if plan.light else SuperRetina(*sizes, plan.head_layers)
     if weights:
         load_pretrained(network, weights)
     return network
@@ -84,11 +85,16 @@ def sample_at(maps: Tensor, points: Tensor, side: int) -> Tensor:
     return functional.grid_sample(maps.float(), grid, align_corners=False)[:, :, 0].transpose(1, 2)
 
 
+def count_peaks(side: int, plan: Losses) -> int:
+    """Count the detections that a patch offers to the descriptor loss and to keypoint expansion."""
+    return min(round(side**2 / plan.pixels_per_point), (side // plan.cell) ** 2)
+
+
 def top_peaks(heat: Tensor, plan: Losses) -> tuple[Tensor, Tensor]:
     """Give the strongest cells' peaks, best first, and whether each is clear of all stronger ones."""
     side = heat.shape[3]
     scores, indices = (each.flatten(1) for each in functional.max_pool2d(heat, plan.cell, return_indices=True))
-    indices = indices.gather(1, scores.topk(min(round(side**2 / plan.pixels_per_point), scores.shape[1])).indices)
+    indices = indices.gather(1, scores.topk(count_peaks(side, plan)).indices)
     points = torch.stack([indices % side, indices // side], dim=2).float()
     return points, ~(torch.cdist(points, points) < plan.min_distance).tril(-1).any(dim=2)
 
@@ -102,11 +108,18 @@ class Similarities:
     is_valid: Tensor  # N. An anchor is valid if its point is distinct, and is seen in both views.
 
     @classmethod
-    def of(cls, anchors: Tensor, partners: Tensor, is_valid: Tensor) -> "Similarities":
-        """Compare `anchors` with `partners`, which are both batch × count × descriptor length."""
+    def of(cls, anchors: Tensor, partners: Tensor, is_valid: Tensor, batch_negatives: bool = True) -> "Similarities":
+        """Compare `anchors` with `partners`, which are both batch × count × descriptor length.
+
+        Without `batch_negatives`, an anchor's negatives are those of its own patch.
+        """
+        count = is_valid.shape[1]
         anchors, partners = (functional.normalize(each.flatten(0, 1), dim=1) for each in (anchors, partners))
         is_valid = is_valid.flatten()
         others = ~torch.eye(len(is_valid), dtype=torch.bool, device=is_valid.device)
+        if not batch_negatives:
+            patch = torch.arange(len(is_valid), device=is_valid.device) // count
+            others &= patch == patch[:, None]
         return cls(anchors @ partners.T, others & is_valid & is_valid[:, None], is_valid)
 
     def triplet_loss(self, margin: float) -> Tensor:
@@ -141,6 +154,7 @@ class KeypointLoss:
     P and D are the first view's heat map and descriptors, and Q and E are the second's at the same places. Y is the
     expanded labels, and L is the triplet or the contrastive loss. The first two terms count on labelled patches only.
     A batch holds the views `first` and `second`, their `affine` (batch × 2 × 3), `keypoints` and `labelled`.
+    Any `remembered` keypoints of earlier epochs are in Y too, and this step's expansion is then written into `found`.
     """
 
     plan: Losses
@@ -166,17 +180,21 @@ class KeypointLoss:
         points, is_distinct = top_peaks((heat * overlap).detach(), plan)
         is_valid = is_distinct & (sample_at(overlap, points, side)[..., 0] > 0.5)
         partners = sample_at(second_descriptors, warp_points(points, affine), side)
-        similar = Similarities.of(sample_at(descriptors, points, side), partners, is_valid)
+        similar = Similarities.of(sample_at(descriptors, points, side), partners, is_valid, plan.batch_negatives)
 
         with torch.no_grad():
             scores = sample_at(heat.minimum(warped_heat), points, side)[..., 0]
             added = keypoint_expansion(points, scores, similar, given, plan)
+            if "remembered" in batch:  # A micro-batch is a view of the batch, so a write in place reaches that too.
+                batch["found"].copy_(points.where((added & batch["labelled"][:, None])[..., None], PADDING))
+                added &= torch.cdist(points, batch["remembered"]).amin(dim=2) > plan.min_distance
+                given = torch.cat([given, batch["remembered"]], dim=1)
             is_label = torch.cat([torch.ones_like(given[..., 0]), added], dim=1)
             labels = label_map(torch.cat([given, points], dim=1), is_label, side, plan) * mask
         detector = dice_loss(heat, labels) + dice_loss(heat * overlap, warped_heat * overlap)
         loss = masked_mean(detector, batch["labelled"]) + self._descriptor_loss(similar)
         if theirs:
-            anchored = Similarities.of(sample_at(theirs[1], points, side), partners, is_valid)
+            anchored = Similarities.of(sample_at(theirs[1], points, side), partners, is_valid, plan.batch_negatives)
             loss = loss + dice_loss(heat, theirs[0].float().sigmoid()).mean() + self._descriptor_loss(anchored)
         return loss
 
@@ -190,14 +208,21 @@ def keypoint_spec(context: StageContext, plan: MatchPlan) -> TrainSpec:
     network, schedule = context.network, context.schedule
     if context.start:
         network.unetr.swinViT.load_state_dict(context.start.network.unetr.swinViT.state_dict())
+    sampler, side, memory = PatchSampler(context.cache, context.cases, plan.sampling), plan.sampling.patch, None
+    if plan.expansion_memory.enabled:
+        memory = KeypointMemory(sampler.photographs.max() + 1, plan.expansion_memory, side, plan.losses.min_distance)
 
     def augment(drawn: Batch) -> Batch:
         first, second = random_appearance(torch.cat([drawn["first"], drawn["second"]]), plan.augmentation).chunk(2)
-        return drawn | {"first": first, "second": second}
+        batch = drawn | {"first": first, "second": random_jitter(second, plan.augmentation.jitter)}
+        if memory:
+            found = first.new_full((len(first), count_peaks(side, plan.losses), 2), PADDING)
+            batch |= {"remembered": memory.recall(drawn), "found": found}
+        return batch
 
     loss = KeypointLoss(plan.losses, context.teacher and context.teacher.eval().requires_grad_(False))
-    draw = partial(PatchSampler(context.cache, context.cases, plan.sampling).draw, batch=schedule.batch_size)
-    return TrainSpec(draw, augment, [OptimizerSpec(network, loss, schedule)], network)
+    draw, optimizer = partial(sampler.draw, batch=schedule.batch_size), OptimizerSpec(network, loss, schedule)
+    return TrainSpec(draw, augment, [optimizer], network, memory=memory.carried if memory else None)
 
 
 def pretraining_spec(context: StageContext, plan: MatchPlan) -> TrainSpec:
@@ -222,8 +247,9 @@ def pretraining_spec(context: StageContext, plan: MatchPlan) -> TrainSpec:
 def plan_schedule(planner: Planner, data: MatchData, device: str, rate: float, cpu_steps: int) -> Schedule:
     """Plan the paper's 150 epochs of Adam at 1e-4, or else a fixed number of steps of AdamW with cosine decay."""
     if planner.is_paper:
-        paper = {"epochs": 150, "batch_size": 2, "learning_rate": 1e-4, "weight_decay": 0, "cosine_decay": False}
-        chosen = because("The paper preset.", **paper)
+        chosen = because("The paper preset.", batch_size=2, learning_rate=1e-4, weight_decay=0, cosine_decay=False)
+        epochs = 150 * sum(len(data.cohorts[name]) for name in TRAINING) / len(data.cohorts[LABELLED])
+        chosen |= because("This is 150 passes over all photographs, with labels or without.", epochs=epochs)
     else:
         batch = planner.resolve(Schedule, "batch_size", Choice(6, Schedule.why))
         steps = {"cpu": cpu_steps, "gpu": 20_000}[device]
@@ -330,7 +356,8 @@ def _methods(plan: MatchPlan) -> str:
         f"Each retina's green channel was scaled to {plan.preprocessing.side} pixels and enhanced by {enhancement}."
         f" Keypoints were matched, and a homography was fitted by {'LMedS' if fitting.lmeds else 'MAGSAC'}"
         f"{', corrected by matching again after warping' * fitting.rematch}{refined * (not fitting.homography_only)}."
-        " A pair was refused if too few patches agreed with the fit. Any networks were trained on two augmented views"
-        " of each patch, with Dice to the expanded keypoints, Dice between the views, and a"
+        " A pair was refused if too few patches agreed with the fit, but was scored all the same. Any networks were"
+        " trained on two views of each patch, with Dice to the expanded keypoints"
+        f"{' (carried between epochs)' * plan.expansion_memory.enabled}, Dice between the views, and a"
         f" {'contrastive' if plan.losses.contrastive else 'triplet'} loss on the descriptors."
     )

@@ -23,8 +23,9 @@ EARLIER_STEPS = ("homography", "quadratic")
 
 @dataclass(frozen=True)
 class Output:
-    errors: dict[str, np.ndarray]  # Of each control point, under the `result` and each earlier step. NaN if refused.
+    errors: dict[str, np.ndarray]  # Of each control point, under the `result` and each earlier step. NaN with no fit.
     inliers: int
+    refused: bool
 
     @classmethod
     def of(cls, found: Registration, pair: Pair) -> "Output":
@@ -33,18 +34,20 @@ class Output:
             mapped = transform.to_fixed(pair.moving_points) if transform else np.nan
             return pair.scale * np.linalg.norm(mapped - pair.fixed_points, axis=1)
 
-        steps = {"result": found.transform, "homography": found.homography, "quadratic": found.quadratic}
-        return cls({name: errors(transform) for name, transform in steps.items()}, found.inliers)
+        steps = {"result": found.last_fit, "homography": found.homography, "quadratic": found.quadratic}
+        return cls({name: errors(transform) for name, transform in steps.items()}, found.inliers, bool(found.refusal))
 
 
 class MatchScorer(Scorer):
     output_type = Output
+    main_metric = "mauc_homography"  # Refinement by correlation ends at the same fit from almost any keypoints.
     metric_notes = (
         f"AUC is the share of pairs whose mean error is under t pixels, averaged over t = 1 to {THRESHOLDS[-1]}."
         " mAUC is its plain mean over the categories. A pair is inaccurate if its median error is over"
-        f" {MAX_MEDIAN_ERROR} pixels or its largest over {MAX_LARGEST_ERROR}, and failed if it has under four matches"
-        " or was refused. All arms share one geometry, so the rows show what the keypoints contribute. mAUC at the"
-        " homography and at the quadratic, before any refinement or refusal, shows what the geometry does."
+        f" {MAX_MEDIAN_ERROR} pixels or its largest over {MAX_LARGEST_ERROR}, and failed if too few matches are left"
+        " for a homography. A pair that Locum would refuse is scored by its last fit, and also counts as refused. Arms"
+        " are compared by mAUC at the homography, which is where the paper stops and which the keypoints alone decide."
+        " The quadratic and the refinement then make up for most differences between keypoints."
     )
 
     def __init__(self, config: MatchConfig, cases: Sequence[Case]) -> None:
@@ -54,6 +57,7 @@ class MatchScorer(Scorer):
             "mauc": "mAUC",
             **{f"mauc_{step}": f"mAUC at the {step}" for step in EARLIER_STEPS},
             **{name: name.capitalize() for name in OUTCOMES},
+            "refused": "Refused",
             **{metric: f"AUC, {name}" for metric, name in self._by_category.items()},
         }
 
@@ -66,6 +70,7 @@ class MatchScorer(Scorer):
             "median_error": np.array([np.median(each) for each in errors]),
             "largest_error": np.array([each.max() for each in errors]),
             "inliers": np.array([output.inliers for output in outputs]),
+            "refused": np.array([output.refused for output in outputs]),
         } | {f"{step}_error": np.array([output.errors[step].mean() for output in outputs]) for step in EARLIER_STEPS}
 
     def metrics(self, results: Results, weights: np.ndarray) -> Mapping[str, np.ndarray]:
@@ -82,6 +87,7 @@ class MatchScorer(Scorer):
             "mauc": mauc("mean_error"),
             **{f"mauc_{step}": mauc(f"{step}_error") for step in EARLIER_STEPS},
             **{name: safe_divide(weights @ (results["outcome"] == name), weights.sum(axis=1)) for name in OUTCOMES},
+            "refused": safe_divide(weights @ results["refused"], weights.sum(axis=1)),
             **{metric: auc("mean_error", name) for metric, name in self._by_category.items()},
         }
 
@@ -98,6 +104,6 @@ class MatchScorer(Scorer):
         return np.nan_to_num(results["mean_error"], nan=np.inf)
 
     def caption(self, result: Mapping[str, Any]) -> str:
-        if result["outcome"] == "failed":
+        if result["refused"]:
             return "Refused, and shown as it was given."
         return f"Mean error {result['mean_error']:.1f} pixels, with {result['inliers']} inliers: {result['outcome']}."

@@ -70,16 +70,16 @@ def _root_sift(retina: Retina, plan: RootSift) -> Keypoints:
     return Keypoints(np.array([each.pt for each in keypoints]), np.sqrt(shares))
 
 
-def match(moving: Keypoints, fixed: Keypoints, ratio: float) -> tuple[np.ndarray, np.ndarray]:
-    """Give the moving and the fixed points that are mutual nearest neighbours, and pass Lowe's ratio test."""
+def match(moving: Keypoints, fixed: Keypoints, ratio: float, *, mutual: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Give the moving points that pass Lowe's ratio test, and their nearest fixed ones, if need be `mutual`."""
     if min(len(moving.points), len(fixed.points)) < 2:
         return np.empty((0, 2)), np.empty((0, 2))
     cosines = moving.descriptors @ fixed.descriptors.T
     each, nearest = np.arange(len(cosines)), cosines.argmax(axis=1)
     best = cosines[each, nearest]
-    is_mutual = best == cosines.max(axis=0)[nearest]
+    is_allowed = (best == cosines.max(axis=0)[nearest]) | (not mutual)
     cosines[each, nearest] = -1
-    kept = is_mutual & (1 - best < ratio**2 * (1 - cosines.max(axis=1)))  # A squared distance is 2 − 2 × the cosine.
+    kept = is_allowed & (1 - best < ratio**2 * (1 - cosines.max(axis=1)))  # A squared distance is 2 − 2 × the cosine.
     return moving.points[kept], fixed.points[nearest[kept]]
 
 
@@ -194,10 +194,15 @@ class Registration:
 
     homography: Transform | None = None
     quadratic: Transform | None = None
-    transform: Transform | None = None  # The result, which is None if the pair was refused.
+    last_fit: Transform | None = None  # It is scored even if it was refused, since FIRE's protocol has no refusals.
     inliers: int = 0  # Among the keypoint matches.
     agreement: float = 0  # The share of the overlap's patches that agree with the fit.
     refusal: str = ""
+
+    @property
+    def transform(self) -> Transform | None:
+        """Give the result for a user, which is None if the pair was refused."""
+        return None if self.refusal else self.last_fit
 
 
 def register(
@@ -207,7 +212,9 @@ def register(
     plan, fixed_keypoints = config.fitting, detect(fixed, networks, config)
 
     def matches_of(retina: Retina) -> tuple[np.ndarray, np.ndarray]:
-        return match(detect(retina, networks, config), fixed_keypoints, config.detection.ratio)
+        return match(
+            detect(retina, networks, config), fixed_keypoints, config.detection.ratio, mutual=config.detection.mutual
+        )
 
     def attempt(points: np.ndarray, partners: np.ndarray) -> Registration:
         if not (homography := fit_homography(points, partners, moving.centre, plan)):
@@ -243,24 +250,33 @@ def _from_homography(
     quadratic = fit_quadratic(homography, points, partners, plan)
     steps = in_own_pixels(homography), in_own_pixels(quadratic)
     if inliers(quadratic) < config.refusal.min_inliers:
-        return Registration(*steps, inliers=inliers(quadratic), refusal=TOO_FEW)
+        return Registration(*steps, steps[0 if plan.homography_only else 1], inliers(quadratic), refusal=TOO_FEW)
     near = residuals(quadratic, points, partners) < plan.max_local_shift
     local = fit_locally(quadratic, points[near], partners[near], plan.local_thresholds, plan)
     refined, agrees = refine(local, fixed, moving, config.refinement, plan)
     result = homography if plan.homography_only else refined
-    if refusal := _refusal(refined, agrees, fixed, moving, config.refusal):
-        return Registration(*steps, inliers=inliers(result), refusal=f"{refusal} {UNRELATED}")
+    if refusal := _refusal(refined, result, agrees, fixed, moving, config.refusal):
+        return Registration(*steps, in_own_pixels(result), inliers(result), refusal=f"{refusal} {UNRELATED}")
     return Registration(*steps, in_own_pixels(result), inliers(result), float(agrees.mean()))
 
 
-def _refusal(transform: Transform, agrees: np.ndarray, fixed: Retina, moving: Retina, plan: Refusal) -> str:
-    """Say why a fit is refused, if too few patches agree with it, or its Jacobian is implausible in the overlap."""
+def _refusal(
+    transform: Transform, result: Transform, agrees: np.ndarray, fixed: Retina, moving: Retina, plan: Refusal
+) -> str:
+    """Say why a fit is refused, if too few patches agree with it, or its Jacobian is implausible in the overlap.
+
+    The patches vouch for the refined `transform` alone. So a `result` that is only the homography must lie near that.
+    """
     if agrees.sum() < max(plan.min_agreeing, plan.min_agreement * len(agrees)):
         return f"at the best fit, only {agrees.sum()} of {len(agrees)} patches agree."
     points = np.argwhere(moving.mask[:: plan.jacobian_stride, :: plan.jacobian_stride])[:, ::-1] * float(
         plan.jacobian_stride
     )
-    jacobians = transform.jacobian(points[(np.abs(transform.to_fixed(points) - fixed.centre) <= fixed.centre).all(1)])
+    points = points[(np.abs(transform.to_fixed(points) - fixed.centre) <= fixed.centre).all(1)]
+    errors = residuals(result, points, transform.to_fixed(points))
+    if plan.max_homography_error and (errors > plan.max_homography_error).sum() > len(errors) / 2:
+        return f"the homography is {np.median(errors):.0f} working pixels from where the patches agree."
+    jacobians = transform.jacobian(points)
     largest, smallest = np.linalg.svd(jacobians, compute_uv=False).T
     is_plausible = (np.linalg.det(jacobians) > 0) & (largest < plan.max_anisotropy * smallest)
     is_plausible &= (smallest > 1 / plan.max_scale) & (largest < plan.max_scale)

@@ -64,7 +64,7 @@ class Retina:
         return Retina(warp(self.green, source_of, shape), mask, np.eye(3), self._plan)
 
     def network_input(self) -> np.ndarray:
-        """Give what a network sees, which is about 0 ± 1, and 0 outside the field of view."""
+        """Give what a network sees, which is of the order of 1, and 0 outside the field of view."""
         mean, deviation = self._plan.clahe_scale
         return (self.clahe().astype(np.float32) - mean) / deviation * self.mask if self._plan.clahe else self.normalised
 
