@@ -40,6 +40,17 @@ def test_an_export_a_narrow_video_network_and_a_model_with_no_network_predict_as
     assert len(model.networks) == (name != "anomaly-baseline")
 
 
+@pytest.mark.parametrize(
+    ("task", "expected"), [("match", (-2.678709, 0.0012193, -2.678323)), ("anomaly", (0.104082, 0.183818, 0.221761))]
+)
+def test_a_network_of_format_1s_paper_preset_keeps_its_layers(task, expected):
+    """The figures are the mean, the deviation and one pixel of what the release that trained it gave."""
+    pixels = np.sin(np.arange(64 * 64) ** 1.5 / 50).reshape(1, 1, 64, 64)
+    inputs = [pixels] if task == "match" else [pixels[None], np.ones((1, 1, 256)), np.array(1)]
+    output = locum.load_model(STORED / f"other-format-1/{task}-paper", precision="fp32").networks[0](*inputs)[0]
+    assert (output.mean(), output.std(), output.ravel()[2000]) == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize(("task", "expected"), json.loads((STORED / "format-2/expected.json").read_text()).items())
 def test_a_model_and_a_run_of_format_2_give_what_they_did(task, expected, tmp_path):
     model = locum.load_model(STORED / "format-2" / task, precision="fp32")
