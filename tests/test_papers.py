@@ -209,6 +209,15 @@ def test_pretraining_takes_random_crops_at_a_millimetre_and_drops_small_volumes(
     assert (model.predictor.infer(case.row, model.networks).preprocessed[0] == places[12]).all()
 
 
+def test_classify_reads_its_unlabelled_volumes_in_the_same_way(phantoms, tmp_path):
+    small = volumes(tmp_path, (20, 9, 3), (8, 20, 9))
+    labelled = write_rows(tmp_path / "labelled.csv", movable_rows(phantoms / "mri.csv")[:8])
+    settings = small | {"table": labelled, "unlabelled": small["table"], "positive": "reduced", "folds": 1}
+    study = prepared("classify", tmp_path, **settings)
+    assert [study.cache[case].shape for case in study.cohorts["pre-training"]] == [(1, 9, 18, 40)]
+    assert {study.cache[case].shape for case in study.cohorts["labelled"]} == {(1, 8, 16, 16)}
+
+
 def test_pretraining_says_so_if_every_volume_is_too_small(tmp_path):
     settings = volumes(tmp_path, (8, 20, 9), (20, 20, 2))
     with pytest.raises(locum.InputError, match=r"At 1 mm, no volume .* larger than the grid of 8 × 16 × 16"):

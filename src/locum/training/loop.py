@@ -99,7 +99,11 @@ class Trainer:
 
     def _gathered(self, rows: Tensor) -> Tensor:
         """Join the rows of every process, so that all keep the same memory and the first can save it."""
-        return self._fabric.strategy.all_gather(rows).flatten(0, 1) if self._fabric.world_size > 1 else rows
+        if self._fabric.world_size == 1:
+            return rows
+        parts = [torch.empty_like(rows) for _ in range(self._fabric.world_size)]
+        torch.distributed.all_gather(parts, rows)  # Fabric's own goes through a function that PyTorch has deprecated.
+        return torch.cat(parts)
 
     def _batches(self) -> Iterator[tuple[int, Batch]]:
         """Yield augmented batches. A thread draws each one during the step before it."""
