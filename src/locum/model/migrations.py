@@ -68,12 +68,12 @@ def _classify(old: Json, arm: str, files: Sequence[Path]) -> Json:
     config = {"label": old["label"], "classes": old["classes"], "roi": crop["roi"], "centre": crop["centre"]}
     config |= {"preprocessing": _fixed_shape(old["preparation"]), "network": _feature_extractor(old["architecture"])}
     point = old["decision"] | {"priors": None, "part_weights": (1.0, 1.0)}
-    return config | {"saliency": CONSTANTS["saliency"], "operating_point": point}
+    return config | {"saliency": CONSTANTS["saliency"], "balanced": True, "operating_point": point}
 
 
 def _pretrain(old: Json, arm: str, files: Sequence[Path]) -> Json:
     config = {"preprocessing": _fixed_shape(old["preparation"]), "network": _feature_extractor(old["architecture"])}
-    return config | {"masking": {"share": 0.5, "decoder_depth": 2}, "operating_point": None}
+    return config | {"masking": {"share": 0.5, "decoder_depth": 2}, "spacing": None, "operating_point": None}
 
 
 def _segment(old: Json, arm: str, files: Sequence[Path]) -> Json:
@@ -151,14 +151,16 @@ def _match(old: Json, arm: str, files: Sequence[Path]) -> Json:
         "refinement": then["refinement"],
         "operating_point": None,
     }
+    refusal = then["refusal"] | {"max_homography_error": None}
     if plan["network"] == "rootsift":
-        refusal = then["refusal"] | {"retry_scales": [], "retry_rotations": []}
+        refusal |= {"retry_scales": [], "retry_rotations": []}
         detection = then["rootsift"] | {"ratio": method["ratio"]}
         return config | {"network": None, "detection": detection, "refusal": refusal}
     own = {"cnn": "kernels", "transformer": "dropout"}[plan["network"]]
     network = {name: plan[name] for name in ("light", "width", own)} | {"descriptor_size": plan["descriptor"]}
+    network |= then["cnn"] if plan["network"] == "cnn" else {}
     detection = then["detection"] | {name: method[name] for name in ("radius", "threshold", "ratio")}
-    return config | {"network": then["network"] | network, "detection": detection, "refusal": then["refusal"]}
+    return config | {"network": then["network"] | network, "detection": detection, "refusal": refusal}
 
 
 def _manual_example(old: Json, arm: str, files: Sequence[Path]) -> Json:

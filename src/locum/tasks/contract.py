@@ -108,7 +108,7 @@ class Chart:
 class Scorer(ABC):
     """Turns what `Predictor.assess` gave for each case into results and metrics."""
 
-    metric_names: Mapping[str, str]  # The first is the main metric, of which more is better.
+    metric_names: Mapping[str, str]  # More of the first is better. By default, arms are compared by it.
     metric_notes: str
     # The values that each metric can take. Without them, an interval cannot allow for a failure that no case showed.
     metric_ranges: Mapping[str, MetricRange] = {}
