@@ -49,7 +49,9 @@ def judge(
     Set `needs_control` wherever something cheaper than the teacher could explain a gain. A `margin` is the loss in
     the metric that would be acceptable.
     """
-    metric = metric.lower() if " " in metric else metric  # Lower-case a phrase, but not a name such as Dice.
+    metric = (
+        metric[0].lower() + metric[1:] if " " in metric else metric
+    )  # Lower-case a phrase, but not a name such as Dice.
     text = f"The student's {metric} differs from the baseline's by {describe_difference(over_baseline)}."
     if over_control and over_control["value"] is not None:
         text += f" It differs from the control's by {describe_difference(over_control)}."

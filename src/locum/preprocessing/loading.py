@@ -88,7 +88,7 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
                 masks[name] = replace(masks[name], affine=correction @ masks[name].affine)
     else:
         scans = {column: _with_frame_notice(scan, lead, lead_column) for column, scan in scans.items()}
-    notices = [f"its '{column}': {notice}" for column, mask in masks.items() for notice in mask.notices]
+    notices = tuple(f"its '{column}': {notice}" for column, mask in masks.items() for notice in mask.notices)
     scans[lead_column] = replace(lead, notices=(*lead.notices, *notices))
     reference, roi = (masks.get(column or "") for column in (columns.mask, columns.roi))
     return LoadedCase(row, scans, lead_column, reference, roi, _centre(row, columns.centre, lead))

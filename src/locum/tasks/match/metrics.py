@@ -71,9 +71,8 @@ class MatchScorer(Scorer):
             **{metric: f"AUC, {name}" for metric, name in self._by_category.items()},
         }
         self.metric_ranges = {
-            name: PROPORTION if name in OUTCOMES else SCORE if name in self._by_category else MEAN_OF_CATEGORIES
-            for name in self.metric_names
-        }
+            name: SCORE if name in self._by_category else MEAN_OF_CATEGORIES for name in self.metric_names
+        } | dict.fromkeys((*OUTCOMES, "refused"), PROPORTION)
 
     def results(self, cases: Sequence[Case], outputs: Sequence[Output], operating_point: None) -> Results:
         errors = [output.errors["result"] for output in outputs]
