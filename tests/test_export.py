@@ -32,7 +32,7 @@ from pathlib import Path
 
 class Absent:
     def find_spec(name, *rest):
-        if name in "torch timm monai safetensors onnx onnxscript sklearn matplotlib jinja2".split():
+        if name in "torch timm monai safetensors onnx onnxscript sklearn matplotlib jinja2 einops tomlkit".split():
             raise ModuleNotFoundError(name=name)
 
 sys.meta_path.insert(0, Absent)
@@ -100,7 +100,8 @@ def test_onnx_runtimes_telemetry_is_off_before_anything_can_load_it():
 
 def test_an_export_names_its_packages_and_no_path(clinic):
     needed = (clinic[0] / "segment/export/requirements.txt").read_text()
-    assert "onnxruntime" in needed and "torch" not in needed
+    assert "onnxruntime" in needed and "charset-normalizer" in needed
+    assert "torch" not in needed and "pytest" not in needed
     for path in clinic[0].glob("*/export/*"):
         assert b'.py"' not in path.read_bytes() and str(Path(torch.__file__).parent).encode() not in path.read_bytes()
 

@@ -18,11 +18,11 @@ from nibabel.affines import voxel_sizes
 from PIL import Image
 
 import locum
+from locum.images.geometry import regrid
 from locum.model.row_keys import row_keys
-from locum.preprocessing.labels import to_classes
 from locum.preprocessing.loading import Columns, load_case
 from locum.preprocessing.plan import FixedSpacing
-from locum.preprocessing.resampling import Grid, preprocess, spaced_grid
+from locum.preprocessing.resampling import preprocess, spaced_grid
 from locum.tasks.classify.saliency import write_saliency
 from locum.tasks.masks import volume_ml
 
@@ -238,14 +238,16 @@ def test_a_disc_in_oblong_pixels_is_round_for_the_network_and_its_mask_lies_on_i
     Image.fromarray(disc).save(tmp_path / "mask.png")
     row = row_of(film=tmp_path / "film", copy=tmp_path / "mask.png", mask=tmp_path / "mask.png")
     case = load_case(row, Columns(("film", "copy"), "mask", voxelwise=True))
-    assert (to_classes(case.mask, Grid.of(case.lead), [1], None)[0] == disc).all()
+    assert (case.mask.affine == case.lead.affine).all()
 
     plan = fixed_shape(("film", "copy"), (1, 80, 80), kind="photograph")
     (film, copy), grid = preprocess(case, plan)
     seen = film[0] > film.mean()
     assert seen.any(axis=0).sum() == pytest.approx(seen.any(axis=1).sum(), abs=3)
     assert (seen == (copy[0] > copy.mean())).all()
-    assert (seen == to_classes(case.mask, grid, [1], None)[0]).mean() > 0.97
+    assert (
+        seen == regrid(case.mask.channels[0], case.mask.affine, grid.affine, grid.shape, outside=0)[0]
+    ).mean() > 0.97
     even = FixedSpacing(plane=None, spacing=(0.1, 0.1), side=10, slices="resampled")
     assert spaced_grid(case.lead, even).shape == (1, 160, 160)
 

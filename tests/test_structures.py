@@ -7,6 +7,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK
 import torch
 from helpers import cli, read_rows, saved, write_rows
 from hypothesis import given
@@ -22,6 +23,8 @@ from locum.inference.postprocessing import ProbabilityMap
 from locum.inference.sliding_window import quantise
 from locum.preprocessing.labels import IGNORE, MaskContents, in_structure
 from locum.preprocessing.resampling import Grid
+from locum.progress import Progress
+from locum.study.checking import check_table
 from locum.tasks.segment.structures import MaskOptions, choose_labels, describe_labels, for_references
 from locum.training.losses import dice_ce_loss, marginal_loss
 
@@ -216,3 +219,31 @@ def test_an_undrawn_structure_is_learned_from_the_few_cases_that_have_it(tmp_pat
     own, undrawn = read_rows(tmp_path / "scores/results.csv")
     assert (own["dice_cyst"], own["dice_Organ"], undrawn["dice_cyst"]) == ("1.0", "1.0", "")
     assert undrawn["dice"] == undrawn["dice_Organ"]
+
+
+def test_slicer_files_are_matched_by_name_and_a_masks_notice_is_shown(tmp_path):
+    random, rows, truth = np.random.default_rng(2), [], []
+    for number in range(3):
+        scan, organ, _, cyst = phantom(random)
+        values = {"organ": 1 + number % 2, "cyst": 2 - number % 2}
+        labels = (values["organ"] * organ + values["cyst"] * cyst).astype(np.uint8)
+        rows.append({"case": f"c{number}", "scan": saved(tmp_path / f"{number}.nii", scan)})
+        truth.append([0.16 * organ.sum(), 0.16 * cyst.sum()])
+        if number == 2:
+            nibabel.save(nibabel.Nifti1Image(labels, np.eye(4)), mask := tmp_path / "lost.nii")
+        else:
+            image = SimpleITK.GetImageFromArray(labels.T)
+            image.CopyInformation(SimpleITK.ReadImage(rows[-1]["scan"]))
+            for at, (name, value) in enumerate(values.items()):
+                for key, text in {"ID": name, "Name": name, "LabelValue": value, "Layer": 0}.items():
+                    image.SetMetaData(f"Segment{at}_{key}", str(text))
+            SimpleITK.WriteImage(image, mask := tmp_path / f"{number}.seg.nrrd")
+        rows[-1]["mask"] = mask
+    table = write_rows(tmp_path / "cases.csv", rows)
+    checked = check_table(table, None, [], Progress()).sections
+    assert checked["Masks"][1:] == ["  cyst in 2", "  organ in 2"] and "voxel on voxel" in checked["Notices"][0]
+    run = locum.train("segment", table, **LEARNS | {"steps": 1}, labels={1: "organ", 2: "cyst"}, out=tmp_path / "run")
+    scored = read_rows(run.folder / "out_of_fold.csv")
+    found = [[float(row[f"reference_ml_{name}"]) for name in ("organ", "cyst")] for row in scored]
+    assert np.allclose(found, truth)
+    assert "voxel on voxel" in (run.folder / "cases.html").read_text(encoding="utf-8")

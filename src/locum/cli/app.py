@@ -89,15 +89,16 @@ def check(
 ) -> None:
     """Read every scan in a table, and report what is there and every problem."""
     with show_progress() as progress:
-        from locum.study.checking import MISPLACED, check_table
+        from locum.study.checking import MISPLACED, NOTICES, check_table
         from locum.tasks.settings import split_commas
 
         checked = check_table(table, label, split_commas(mask), progress)
     print_sections(checked.sections)
     if checked.problems:
         raise InputError(*checked.problems)
-    doubt = "Nothing would stop a study, but look at the rows whose scans may be in the wrong column."
-    print(doubt if MISPLACED in checked.sections else "No problem was found.")
+    doubts = {MISPLACED: "the rows whose scans may be in the wrong column", NOTICES: "the notices"}
+    found = " and ".join(text for section, text in doubts.items() if section in checked.sections)
+    print(f"Nothing would stop a study, but look at {found}." if found else "No problem was found.")
 
 
 @app.command()

@@ -21,10 +21,9 @@ from locum.networks.arrays import as_function
 from locum.progress import Progress
 from locum.tasks.contract import DynamicAxis, Shape
 
-PREDICTION_NEEDS = {
-    *("onnxruntime", "numpy", "scipy", "scikit-image"),
-    *("nibabel", "pydicom", "highdicom", "simpleitk", "opencv-python-headless", "pillow", "openpyxl"),
-    *("filelock", "pydantic", "rich", "typer"),
+ONLY_FOR_TRAINING = {  # Prediction needs every other dependency.
+    *("torch", "torchvision", "timm", "lightning-fabric", "monai", "einops", "safetensors", "onnxscript"),
+    *("scikit-learn", "jinja2", "matplotlib", "tomlkit"),
 }
 TOLERANCE = 1e-3  # Of an output's largest value.
 
@@ -49,7 +48,8 @@ def export_onnx(model: Location, out: Location, progress: Progress | None = None
             write_bytes(network_file(out, number, "onnx"), _without_traces(program), public=True)
             _require_same(network, network_file(out, number, "onnx"), shapes)
             progress.advance()
-        needed = (each for each in requires("locum") or () if Requirement(each).name in PREDICTION_NEEDS)
+        required = map(Requirement, requires("locum") or ())
+        needed = (each for each in required if not each.marker and each.name not in ONLY_FOR_TRAINING)
         write_bytes(out / "requirements.txt", *(f"{each}\n".encode() for each in needed), public=True)
         if require_inside(source, source / CARD).is_file():
             write_bytes(out / CARD, (source / CARD).read_bytes(), public=True)

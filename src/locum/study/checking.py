@@ -29,7 +29,7 @@ from locum.study.training_scans import misplaced_scans
 MASK_COLUMNS = ("mask", "roi", "vessels", "seg", "segmentation")
 NOT_SCANS = (".csv", ".tsv", ".txt", ".json", ".xlsx")
 ROWS_SAMPLED = 50
-MISPLACED = "Scans in the wrong column"
+MISPLACED, NOTICES = "Scans in the wrong column", "Notices"
 
 
 @dataclass
@@ -53,7 +53,8 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     table = read_table(path, problems)
     problems.add(*table.missing([*masks, *filter(None, [label])]))
     columns = [column for column in table.columns if _holds_paths(table, column)]
-    mask_columns = [column for column in columns if column in (*MASK_COLUMNS, *map(normalised_name, masks))]
+    named = {*MASK_COLUMNS, *map(normalised_name, masks)}
+    mask_columns = [column for column in columns if {column, column.partition(".")[0]} & named]  # As in mask.2.
     scan_columns = [column for column in columns if column not in mask_columns]
     if not scan_columns:
         problems.add(f"{path} has no column of scans that exist. Paths are relative to the table.")
@@ -68,7 +69,7 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
         "Scans": [line for column in scan_columns for line in _describe_scans(column, found, problems)],
         "Masks": [line for column in mask_columns for line in _describe_masks(column, found, declared_labels(path))],
         "Duplicate images": _duplicates(found) or ["none"],
-        "Notices": [
+        NOTICES: [
             f"{row.place(column)}: {notice}."
             for row, each in found.items()
             for column, notices in each.notices.items()
