@@ -76,6 +76,7 @@ def test_the_wheels_demo_runs_offline_and_its_next_command_works(installed, tmp_
     demo = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=offline)
     assert demo.returncode == 0, demo.stderr
     assert "synthetic" in demo.stdout
+    assert ("withholds" in demo.stdout) == (metric == "dice")
     assert "\x1b" not in demo.stderr
     report, command = (line.partition(":")[2].strip() for line in demo.stdout.splitlines()[-2:])
     assert "synthetic" in (tmp_path / report).read_text()

@@ -19,7 +19,7 @@ from locum.evidence.estimates import Outcomes
 from locum.evidence.verdict import judge
 from locum.report.pages import write_report
 from locum.report.summary import summary
-from locum.study.comparisons import compare_pairs
+from locum.study.comparisons import compare_arms, compare_pairs, reach_verdict
 from locum.study.figures import describe_agreement
 from locum.study.subgroups import describe_characteristics, group_cases
 from locum.tasks.classify.autoencoding import PretrainScorer
@@ -71,7 +71,11 @@ def test_the_verdict_with_and_without_a_margin(gain, margin, outcome, words):
 
 
 def test_a_margin_and_more_repeats_are_added_to_a_finished_run(taught, tmp_path):
-    given = taught | {"out": tmp_path / "run", "arms": "student,baseline"}
+    tables = {
+        name: write_rows(tmp_path / f"{name}.csv", movable_rows(taught[name])[:count])
+        for name, count in (("table", 16), ("teacher_cases", 8))
+    }
+    given = taught | tables | {"out": tmp_path / "run", "arms": "student,baseline"}
     before = locum.train("classify", **given, subgroups="site")
     assert (
         before.metrics["comparisons"]["student - baseline"]["auc"]["detectable"] is None
@@ -86,6 +90,19 @@ def test_a_margin_and_more_repeats_are_added_to_a_finished_run(taught, tmp_path)
         locum.train("classify", **given)
     with pytest.raises(locum.InputError, match="AUC runs from 0 to 1"):
         opened("classify", **taught, margin=5, out=tmp_path / "other")
+
+
+def test_a_margin_also_asks_whether_the_student_can_stand_in_for_a_paired_teacher(phantoms, tmp_path):
+    paired = {"table": phantoms / "mri.csv", "teacher_inputs": "mri", "teacher_weights": "none", "margin": 0.05}
+    study, outcomes = opened("classify", **QUICK | paired, out=tmp_path), {}
+    for arm in study.arms:
+        cases, scorer = study.cohorts[arm.cohort], study.scorer(arm)
+        logits = [np.eye(2)[case.label] * (arm.name == "teacher") for case in cases]
+        results = scorer.results(cases, logits, scorer.fit(cases, None))
+        outcomes[arm] = Outcomes(np.arange(40), [results], [np.arange(40) % 2])
+    comparisons = compare_arms(study, outcomes)
+    assert comparisons["student - teacher"]["auc"]["value"] == -0.5
+    assert "from the teacher by -0.500" in reach_verdict(study, comparisons).explanation
 
 
 def test_the_confusion_matrix_and_predictive_values_follow_from_the_predictions(run):
