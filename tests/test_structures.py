@@ -96,6 +96,19 @@ def test_numbers_beside_names_need_their_own_names():
     assert read(chosen(named(cyst=[0]), numbered(0, 255)), numbered(1, 0)) == {"cyst": [0]}
 
 
+def test_a_corrected_prediction_joins_the_label_maps_that_it_came_from():
+    corrected = named(**{"Label 1": [0], "Label 2": [1]})
+    assert read(chosen(numbered(2, 1), corrected), corrected) == {"1": [0], "2": [1]}
+    corrected = named(whole=[0, 1], core=[1])
+    labels = chosen(numbered(2, 1), corrected, regions={"whole": [1, 2], "core": 2})
+    assert read(labels, corrected) == {"whole": [0, 1], "core": [1]}
+
+
+def test_a_star_in_a_files_own_name_is_no_wildcard():
+    mask = named(**{"lung*": [0], "lung left": [1]})
+    assert read(chosen(mask), mask) == {"lung*": [0], "lung left": [1]}
+
+
 def test_regions_are_read_from_numbers_and_from_a_corrected_prediction():
     mask = numbered(0, 1, 2, 4, 7, 9)
     labels = chosen(mask, regions="whole=1+2+4,core=1+4", ignore_label=9)

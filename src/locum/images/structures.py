@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from scipy import ndimage
@@ -129,6 +129,7 @@ class Mask(Scan):
         return found
 
 
+@cache
 def structure_key(name: str) -> str:
     """Give the form in which names are compared: letter case, spaces, hyphens and underscores do not count."""
     return re.sub(r"[\s_-]+", "", name.casefold())

@@ -99,7 +99,7 @@ def _labels(old: Json) -> Json:
     values, structures = old["values"], []
     for value in values:
         own = [1, 255] if values in ([1], [255]) else [value]
-        label = {"name": str(value), "values": own, "spellings": [str(value), f"label {value}"]}
+        label = {"name": str(value), "values": own, "spellings": [str(value), f"label {value}"], "patterns": []}
         structures.append({"name": str(value), "labels": [label]})
     labels = {"structures": structures, "classes": [[index] for index in range(len(values))], "values": values}
     return labels | {"background": [], "ignore": None, "missing": None, "drawn_plane": old.get("drawn_plane")}

@@ -15,7 +15,7 @@ from locum.errors import InputError, quoted_list
 from locum.images.geometry import regrid
 from locum.images.masks import MAX_LABELS, drawn_slices
 from locum.images.scan import Scan
-from locum.images.structures import Mask, matches
+from locum.images.structures import Mask, matches, structure_key
 from locum.preprocessing.plan import Section
 from locum.preprocessing.resampling import Grid
 
@@ -61,9 +61,11 @@ class Label(Section):
     name: str
     values: tuple[PositiveInt, ...] = ()
     spellings: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()  # Further spellings that the user gave, in which `*` stands for any text.
 
     def is_among(self, names: Collection[str]) -> bool:
-        return any(matches(name, spelling) for name in names for spelling in self.spellings)
+        is_spelled = not set(map(structure_key, self.spellings)).isdisjoint(map(structure_key, names))
+        return is_spelled or any(matches(name, pattern) for pattern in self.patterns for name in names)
 
 
 class Structure(Section):
@@ -100,7 +102,7 @@ class Structure(Section):
     def _is_whole_among(self, names: Collection[str]) -> bool:
         """Say whether a region is named as a whole, as it is in a prediction that was corrected."""
         is_region = all(label.name != self.name for label in self.labels)
-        return is_region and any(matches(name, self.name) for name in names)
+        return is_region and structure_key(self.name) in map(structure_key, names)
 
 
 class Labels(Section):

@@ -1,8 +1,7 @@
 """Settles which structures a study learns, from its masks, its options and any dataset.json."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,7 +71,7 @@ def choose_labels(masks: Sequence[MaskContents], options: MaskOptions, table: Pa
         chosen = None
     labels = [label for entry in chosen.items() for label in _chosen_labels(*entry, found)] if chosen else found
     labels = _once_each(labels)
-    _require_names(masks, found, labels if chosen else [])
+    _require_names(masks, found, labels if chosen else [], regions or ())
     structures = [Structure(name=label.name, labels=(label,)) for label in labels]
     if regions:
         structures = [_region(name, members or [name], labels) for name, members in regions.items()]
@@ -117,7 +116,8 @@ def _found_labels(masks: Sequence[MaskContents], names: Mapping[int, str], ignor
     for key in dict.fromkeys([*map(structure_key, by_value.values()), *sorted(titles)]):
         own = tuple(value for value, name in by_value.items() if structure_key(name) == key)
         name = titles.get(key, key)
-        labels.append(Label(name=name, values=own, spellings=(name, f"label {name}")[: 1 + name.isdecimal()]))
+        if not any(label.is_among([name]) for label in labels):  # Predictions call an unnamed value 'Label 1'.
+            labels.append(Label(name=name, values=own, spellings=(name, *(f"label {value}" for value in own))))
     return labels
 
 
@@ -137,11 +137,11 @@ def _chosen_labels(name: str, spellings: Sequence[str], found: Sequence[Label]) 
     if not spellings:
         is_exact = len(fitting) == 1 and structure_key(fitting[0].name) == structure_key(name)
         return [fitting[0].replace(name=name)] if is_exact else fitting
-    is_taken = any(matches(label.name, name) for label in found)
+    is_taken = any(label.is_among([name]) for label in found)
     names = [each for label in fitting for each in label.spellings] + [name] * (not is_taken)
-    names += [each for each in spellings if not each.isdecimal()]
+    patterns = tuple(each for each in spellings if not each.isdecimal())
     values = tuple(value for label in fitting for value in label.values)
-    return [Label(name=name, values=values, spellings=tuple(dict.fromkeys(names)))]
+    return [Label(name=name, values=values, spellings=tuple(dict.fromkeys(names)), patterns=patterns)]
 
 
 def _once_each(labels: Sequence[Label]) -> list[Label]:
@@ -164,12 +164,15 @@ def _only(regions: Mapping[str, list[str]], chosen: Mapping[str, list[str]]) -> 
     return {each.name: regions[each.name] for name in chosen for each in _find("--structures", [name], labels)}
 
 
-def _require_names(masks: Sequence[MaskContents], found: Sequence[Label], chosen: Sequence[Label]) -> None:
+def _require_names(
+    masks: Sequence[MaskContents], found: Sequence[Label], chosen: Sequence[Label], regions: Iterable[str]
+) -> None:
     """Refuse numbers without names beside named masks, since nothing says which structure each of them is."""
     merged = {value for label in chosen if not label.name.isdecimal() for value in label.values}
     unnamed = [each.name for each in found if each.name.isdecimal() and each.values and not merged]
-    names = sorted({name for mask in masks for name in mask.filled})
-    if unnamed and not all(re.fullmatch(r"(label)?\d+", structure_key(name)) for name in names):
+    known = {*map(structure_key, regions), *(structure_key(each) for at in unnamed for each in (at, f"label {at}"))}
+    names = sorted({name for mask in masks for name in mask.filled if structure_key(name) not in known})
+    if unnamed and names:
         raise InputError(
             f"some masks name their structures ({quoted_list(names)}), and others only number them"
             f" ({', '.join(unnamed)}). Name the numbers, as in --labels {unnamed[0]}={names[0]}."
@@ -240,7 +243,7 @@ def for_references(labels: Labels, options: MaskOptions, table: Path) -> Labels:
     spellings = {label: more for name, more in (options.structures or {}).items() for label in _named(name, own)}
 
     def adapted(label: Label) -> Label:
-        label = label.replace(spellings=(*label.spellings, *spellings.get(label, ())))
+        label = label.replace(patterns=(*label.patterns, *spellings.get(label, ())))
         values = tuple(value for value, name in names.items() if label.is_among([name]))
         usual = label.values or (BINARY if len(own) == 1 else ())
         return label.replace(values=values or tuple(value for value in usual if value not in names))
