@@ -131,6 +131,24 @@ def test_an_external_table_may_number_and_spell_structures_in_its_own_way():
     assert read(theirs, numbered(1, 2, 3)) == read(theirs, named(Leber=[1], Spleen=[0])) == expected
 
 
+def test_another_data_sets_own_names_and_regions_outweigh_the_models_numbers(tmp_path):
+    def theirs(labels, declared, **options):
+        (tmp_path / "dataset.json").write_text(json.dumps({"labels": declared}))
+        return for_references(labels, MaskOptions(**options), tmp_path)
+
+    mask, german = numbered(1, 2), {"Milz": 1, "Leber": 2}
+    organs = chosen(mask, labels="1=liver,2=spleen")
+    assert read(theirs(organs, german, structures="liver=Leber,spleen=Milz"), mask) == {"liver": [1], "spleen": [0]}
+    assert read(theirs(chosen(mask), german), mask) == {"1": [0], "2": [1]}
+    with pytest.raises(locum.InputError, match="lacks 'liver', 'spleen'"):
+        read(theirs(organs, german), mask)
+    with pytest.raises(locum.InputError, match="lacks 'spleen'"):
+        read(theirs(organs, {"liver": 1}), numbered(1, 0))
+    nested = chosen(numbered(1, 2, 3), regions="whole=1+2+3,core=2+3")
+    renumbered = theirs(nested, {"Whole": [1, 2, 3], "Core": [1, 3]})
+    assert read(renumbered, numbered(1, 2, 3)) == {"whole": [0, 1, 2], "core": [0, 2]}
+
+
 def test_the_marginal_loss_by_hand():
     logits = torch.tensor([[0.5, 0.1, 0.3], [0.3, 0.2, 0.3], [0.2, 0.7, 0.4]]).log()[None]
     labels, apart, nested = torch.tensor([[0, 2, IGNORE]]), torch.eye(3)[:, 1:].bool(), torch.ones(3, 2).tril(-1).bool()

@@ -239,17 +239,27 @@ def for_references(labels: Labels, options: MaskOptions, table: Path) -> Labels:
     declared = declared_labels(table)
     own = [label for each in labels.structures for label in each.labels]
     given = {int(value): name for value, name in (options.labels or {}).items()}
-    names = (declared.names if any(label.is_among(declared.names.values()) for label in own) else {}) | given
     spellings = {label: more for name, more in (options.structures or {}).items() for label in _named(name, own)}
+    regions = {} if given else {structure_key(name): values for name, values in declared.regions.items()}
+    # A dataset.json lists all its labels. Only a model that has no names to compare them with goes by its numbers.
+    has_names = bool(spellings) or not all(label.name.isdecimal() for label in own)
+    has_regions = any(structure_key(each.name) in regions for each in labels.structures)
+    is_declared = has_regions or (has_names and not all(name.isdecimal() for name in declared.names.values()))
+    names = (declared.names if is_declared else {}) | given
 
     def adapted(label: Label) -> Label:
         label = label.replace(patterns=(*label.patterns, *spellings.get(label, ())))
         values = tuple(value for value, name in names.items() if label.is_among([name]))
-        usual = label.values or (BINARY if len(own) == 1 else ())
+        usual = () if is_declared else label.values or (BINARY if len(own) == 1 else ())
         return label.replace(values=values or tuple(value for value in usual if value not in names))
 
+    def parts(structure: Structure) -> tuple[Label, ...]:
+        if values := regions.get(structure_key(structure.name)):
+            return (Label(name=structure.name, values=tuple(filter(None, values)), spellings=(structure.name,)),)
+        return tuple(map(adapted, structure.labels))
+
     return labels.replace(
-        structures=tuple(each.replace(labels=tuple(map(adapted, each.labels))) for each in labels.structures),
+        structures=tuple(each.replace(labels=parts(each)) for each in labels.structures),
         background=tuple({*labels.background, *names}),
         ignore=options.ignore_label or declared.ignore or (None if labels.ignore in names else labels.ignore),
         missing=options.missing_structures,
