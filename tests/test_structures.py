@@ -104,6 +104,23 @@ def test_a_corrected_prediction_joins_the_label_maps_that_it_came_from():
     assert read(labels, corrected) == {"whole": [0, 1], "core": [1]}
 
 
+def test_a_structure_that_is_named_by_a_number_comes_back_from_its_prediction():
+    labels = chosen(named(**{"7": [0], "liver": [1]}))
+    assert read(labels, named(**{"Label 7": [2], "liver": [3]})) == {"7": [2], "liver": [3]}
+
+
+def test_a_mistyped_number_is_not_merged_away():
+    with pytest.raises(locum.InputError, match="--structures: no mask has '33'"):
+        chosen(numbered(1, 2, 3), structures="kidneys=2+33")
+
+
+def test_a_model_with_no_names_says_how_to_score_it_on_named_masks():
+    labels, mask = chosen(numbered(0, 1)), named(GTV=[2], body=[1, 2])
+    with pytest.raises(locum.InputError, match="--structures '1=GTV'"):
+        read(labels, mask)
+    assert read(for_references(labels, MaskOptions(structures="1=GTV"), TABLE), mask) == {"1": [2]}
+
+
 def test_a_star_in_a_files_own_name_is_no_wildcard():
     mask = named(**{"lung*": [0], "lung left": [1]})
     assert read(chosen(mask), mask) == {"lung*": [0], "lung left": [1]}

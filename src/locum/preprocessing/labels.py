@@ -147,6 +147,11 @@ class Labels(Section):
         if any(lacking) and not self.missing:
             names = dict.fromkeys(name for names in lacking for name in names)
             has = f", but has {quoted_list(mask.names)}" if mask.names else ""
+            if mask.names and not self.by_name:
+                raise InputError(
+                    f"the model's one structure has no name, and the mask has {quoted_list(mask.names)}. Say which is"
+                    f" meant, as in --structures '{self.structures[0].labels[0].name}={mask.names[0]}'."
+                )
             raise InputError(f"the mask lacks {quoted_list(names)}{has}. {LACKING}")
         return np.array([not names or self.missing == "absent" for names in lacking])
 

@@ -117,17 +117,23 @@ def _found_labels(masks: Sequence[MaskContents], names: Mapping[int, str], ignor
         own = tuple(value for value, name in by_value.items() if structure_key(name) == key)
         name = titles.get(key, key)
         if not any(label.is_among([name]) for label in labels):  # Predictions call an unnamed value 'Label 1'.
-            labels.append(Label(name=name, values=own, spellings=(name, *(f"label {value}" for value in own))))
+            numbers = dict.fromkeys([*map(str, own), *[name] * name.isdecimal()])
+            labels.append(Label(name=name, values=own, spellings=(name, *(f"label {each}" for each in numbers))))
     return labels
 
 
 def _find(option: str, patterns: Sequence[str], labels: Sequence[Label]) -> list[Label]:
     """Give the labels that fit any of these names or numbers."""
-    numbers = {int(each) for each in patterns if each.isdecimal()}
-    found = [each for each in labels if numbers & set(each.values) or any(matches(each.name, p) for p in patterns)]
-    if not found:
-        known = suggestion(patterns[0], (label.name for label in labels))
-        raise InputError(f"{option}: no mask has {quoted_list(patterns)}. {known}")
+
+    def fits(label: Label, pattern: str) -> bool:
+        return (pattern.isdecimal() and int(pattern) in label.values) or matches(label.name, pattern)
+
+    found = [label for label in labels if any(fits(label, each) for each in patterns)]
+    # A spelling may be meant for later masks, but a mistyped number would turn part of a structure into background.
+    unknown = [each for each in patterns if each.isdecimal() and not any(fits(label, each) for label in found)]
+    if unknown := unknown if found else list(patterns):
+        known = suggestion(unknown[0], (label.name for label in labels))
+        raise InputError(f"{option}: no mask has {quoted_list(unknown)}. {known}")
     return found
 
 
