@@ -4,7 +4,8 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK
-from helpers import row_of, saved
+from dicom_files import export, slices
+from helpers import opened, row_of, saved, write_rows
 from mask_files import GRID, SERIES, SHAPE, block, noise, rectangle, rtstruct, series
 from nibabel.affines import from_matvec
 from PIL import Image
@@ -12,6 +13,7 @@ from PIL import Image
 import locum
 from locum.preprocessing.loading import Columns, load_case
 from locum.preprocessing.plan import Registration
+from locum.progress import Progress
 
 LESION = block((3, 13), (4, 12), (2, 6)).astype(np.uint8)
 pytestmark = pytest.mark.filterwarnings("ignore::locum.InputWarning")
@@ -145,6 +147,36 @@ def test_contours_go_to_the_series_that_they_refer_to_and_move_with_it(tmp_path,
     mask = load_case(row, Columns(("t1", "t2"), "mask"), Registration(enabled=True)).mask
     assert (mask.array == LESION).all()
     assert mask.affine == pytest.approx(shifted(0, 0, 2))
+
+
+@pytest.fixture
+def two_frames(tmp_path):
+    """A row whose contours were drawn on its second series, which has a frame of reference of its own."""
+    series(tmp_path / "mr", GRID @ np.diag([1, 1, 0.9, 1]), SeriesInstanceUID="1.5")
+    for image in (images := slices(noise(), shifted(1, 0, 0))):
+        image.FrameOfReferenceUID = "1.6"
+    contours = {"GTV": [rectangle((3, 13), (4, 12), number, shifted(1, 0, 0)) for number in range(2, 6)]}
+    cells = {"ct": export(tmp_path / "ct", images), "mask": rtstruct(tmp_path / "rs", contours, frame="1.6")}
+    return cells | {"mr": tmp_path / "mr"}
+
+
+@pytest.mark.parametrize("has_contours", [True, False])
+def test_a_mask_moves_with_a_scan_that_only_the_teacher_reads(tmp_path, monkeypatch, two_frames, has_contours):
+    monkeypatch.setattr("locum.preprocessing.loading.rigid_correction", lambda *_: from_matvec(np.eye(3), (0, 0, 6)))
+    label_map = {} if has_contours else {"mask": saved(tmp_path / "mask.nii", LESION, shifted(1, 0, 0))}
+    for inputs in (("mr", "ct"), ("mr",)):
+        case = load_case(row_of(**two_frames | label_map), Columns(inputs, "mask"), Registration(enabled=True))
+        assert tuple(case.scans) == inputs and (case.mask.array == LESION).all()
+        assert case.mask.affine == pytest.approx(shifted(1, 0, 2))
+
+
+def test_contours_that_the_students_scans_cannot_place_are_refused_before_training(tmp_path, two_frames):
+    table = write_rows(tmp_path / "cases.csv", [{"case": "a", **two_frames}])
+    study = opened(
+        "segment", table=table, inputs="mr", teacher_inputs="mr,ct", weights="none", folds=1, out=tmp_path / "run"
+    )
+    with pytest.raises(locum.InputError, match="another frame of reference"):
+        study.cache.fill(Progress())
 
 
 def test_pictures_on_a_white_ground(tmp_path):

@@ -66,10 +66,14 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
     for column, scan in scans.items() if columns.voxelwise else ():
         with problems.collecting(), error_location(row.place(column)):
             _require_overlap(scan, lead, lead_column)
-    for column in (each for each in (columns.mask, columns.roi) if each and row[each]):
+    mask_columns = [each for each in (columns.mask, columns.roi) if each and row[each]]
+    # A student is scored without its teacher's scans, and the mask may have been drawn on one of those.
+    is_moving = registration and registration.enabled and mask_columns
+    sources = scans | dict(_other_columns(row, [*scans, *mask_columns]) if is_moving else ())
+    for column in mask_columns:
         with problems.collecting(), error_location(row.place(column)):
-            others = [scan for scan in scans.values() if scan is not lead]
-            mask = read_mask(row.path(column), lead, others, partial(other_volumes, row, [*scans, column]))
+            others = [scan for scan in sources.values() if scan is not lead]
+            mask = read_mask(row.path(column), lead, others, partial(other_volumes, row, [*sources, column]))
             if column == columns.roi or not columns.by_structure:
                 notices = one_region_notices(row.path(column), mask, is_finding=column != columns.roi)
                 mask = replace(mask, notices=(*mask.notices, *notices))
@@ -79,11 +83,12 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
     problems.raise_any()
 
     if registration and registration.enabled:
-        drawn_on = {name: _drawn_on(mask, scans) for name, mask in masks.items()}
-        for column in (column for column in scans if column != lead_column):
+        drawn_on = {name: _drawn_on(mask, sources) for name, mask in masks.items()}
+        for column in (each for each in sources if each != lead_column and each in (*scans, *drawn_on.values())):
             with error_location(row.place(column)):
-                correction = rigid_correction(scans[column], lead, registration)
-            scans[column] = moved(scans[column], correction)
+                correction = rigid_correction(sources[column], lead, registration)
+            if column in scans:
+                scans[column] = moved(scans[column], correction)
             for name in (name for name in masks if drawn_on[name] == column):
                 masks[name] = replace(masks[name], affine=correction @ masks[name].affine)
     else:
@@ -96,6 +101,10 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
 
 def other_volumes(row: Row, known: Collection[str]) -> Iterator[Scan]:
     """Yield the volumes that a row names outside the `known` columns. A mask may have been drawn on one of them."""
+    return (scan for _, scan in _other_columns(row, known))
+
+
+def _other_columns(row: Row, known: Collection[str]) -> Iterator[tuple[str, Scan]]:
     skipped = {"case", row.id_column, *map(normalised_name, known)}
     for column in (column for column in row.cells if column not in skipped and row[column].strip("./\\")):
         try:
@@ -103,7 +112,7 @@ def other_volumes(row: Row, known: Collection[str]) -> Iterator[Scan]:
         except (InputError, OSError):  # Most cells are not paths.
             continue
         if scan.kind == "volume" and not is_label_map(scan):  # Two masks may well share one wrong header.
-            yield scan
+            yield column, scan
 
 
 def load_as_planned(row: Row, columns: Columns, plan: Preprocessing) -> LoadedCase:

@@ -54,8 +54,8 @@ def to_mask(
         if not has_its_grid:
             raise InputError(
                 f"{quoted_list(dict.fromkeys(elsewhere))} was drawn in another frame of reference than the scan's, so"
-                " its positions mean nothing there. Add the series that it was drawn on to the inputs, with"
-                " --register, or export the mask for this series."
+                " its positions mean nothing there. Train with --register, and with the series that it was drawn on"
+                " among the student's or the teacher's inputs, or export the mask for this series."
             )
         notices.append("its frame of reference is not the scan's, but it has the scan's grid and was placed on that")
 

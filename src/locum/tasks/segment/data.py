@@ -1,7 +1,7 @@
 """Sorts the rows of a segmentation study into cohorts, and preprocesses them for training."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from locum.cohort.table import LeftOut, Row, normalised_name, normalised_value, 
 from locum.errors import InputError, Problems, error_location
 from locum.preprocessing.fingerprint import CaseFingerprint, Fingerprint
 from locum.preprocessing.labels import IGNORE, Labels
-from locum.preprocessing.loading import Columns, load_as_planned
+from locum.preprocessing.loading import Columns, load_as_planned, load_case
 from locum.preprocessing.plan import Preprocessing
 from locum.preprocessing.resampling import preprocess
 from locum.progress import Progress
@@ -153,9 +153,18 @@ def _drawn_plane(fingerprint: Fingerprint, mask_slices: str | None) -> int | Non
     return None
 
 
-def training_arrays(row: Row, plan: Preprocessing, mask: str | None, labels: Labels) -> Arrays:
-    """Give what the cache holds of a case: all its scans and any mask on the plan's grid, and what is drawn in it."""
-    case = load_as_planned(row, Columns(tuple(plan.columns), mask, voxelwise=True, by_structure=True), plan)
+def training_arrays(
+    row: Row, plan: Preprocessing, mask: str | None, labels: Labels, scored_on: Sequence[Sequence[str]]
+) -> Arrays:
+    """Give what the cache holds of a case: all its scans and any mask on the plan's grid, and what is drawn in it.
+
+    `scored_on` lists each model's columns. A mask that they cannot place is refused now, and not after the training.
+    """
+    case = load_as_planned(row, columns := Columns(tuple(plan.columns), mask, voxelwise=True, by_structure=True), plan)
+    frames = {scan.tag("FrameOfReferenceUID") for scan in case.scans.values()}
+    if case.mask and len(frames) > 1 and not plan.registration.enabled:
+        for own in (each for each in scored_on if each and has_all(row, each)):
+            load_case(row, replace(columns, scans=tuple(own)))
     scans, grid = preprocess(case, plan)
     if not case.mask:
         return {SCANS: scans}

@@ -285,7 +285,8 @@ def experiment(settings: SegmentSettings, data: SegmentData, plan: SegmentPlan) 
 
     def recipe(case: Case) -> Recipe:
         mask = settings.mask if case.has_reference else None
-        return Recipe.of("segment", training_arrays, plan.preprocessing, mask, data.labels)
+        scored_on = [settings.inputs, settings.teacher_inputs]
+        return Recipe.of("segment", training_arrays, plan.preprocessing, mask, data.labels, scored_on)
 
     student = model(plan.network, settings.inputs, settings.optional_inputs)
     network = initialiser(partial(build_segmenter, student), plan.network.weights, "--weights")
