@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import SimpleITK
 import torch
-from helpers import cli, read_rows, saved, write_rows
+from helpers import cli, opened, read_rows, saved, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 import locum
+from locum.images.masks import mask_digest
 from locum.images.scan import Scan
 from locum.images.structures import Mask
 from locum.inference.config import OperatingPoint, Postprocessing
@@ -239,6 +240,26 @@ def test_an_nnunet_data_set_of_colour_pictures(tmp_path):
     run = locum.train("segment", tmp_path, **LEARNS | {"inputs": "r,g,b", "steps": 1}, out=tmp_path / "run")
     assert "dice_cell" in run.metrics["arms"]["baseline"]
     assert run.metrics["plan"]["preprocessing / inputs / rgb"]["channels"] == "3"
+
+
+def test_scribbles_on_an_ignored_white_ground_keep_their_meaning(tmp_path):
+    rows, masks = [], np.full((2, 32, 32), 255, np.uint8)
+    masks[:, 4:8, 4:28], masks[0, 16:20, 12:20] = 0, 1
+    for number, mask in enumerate(masks):
+        rows.append({"case": number, "scan": f"{number}.png", "mask": f"mask{number}.png"})
+        Image.fromarray(np.random.default_rng(number).integers(0, 255, (32, 32), np.uint8)).save(
+            tmp_path / f"{number}.png"
+        )
+        Image.fromarray(mask).save(tmp_path / rows[-1]["mask"])
+    table = write_rows(tmp_path / "cases.csv", rows)
+    study = opened("segment", table=table, **LEARNS | {"folds": 1}, ignore_label=255, out=tmp_path / "run")
+    study.cache.fill(Progress())
+    for case in study.cache.recipes:
+        assert (study.cache.part("masks")[case][0] == masks[int(case.row.case)]).all()
+    before = mask_digest(tmp_path / "mask1.png")
+    masks[1, 9, 4:28] = 0
+    Image.fromarray(masks[1]).save(tmp_path / "mask1.png")
+    assert mask_digest(tmp_path / "mask1.png") != before
 
 
 def test_an_undrawn_structure_is_learned_from_the_few_cases_that_have_it(tmp_path):

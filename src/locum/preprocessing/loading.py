@@ -35,6 +35,7 @@ class Columns:
     centre: str | None = None  # A column, or one point for all cases.
     voxelwise: bool = False  # Whether the scans must lie on one another, as they must for a mask to be predicted.
     by_structure: bool = False  # Whether the mask's named structures are kept apart, and not used as one region.
+    ignore: int | None = None  # The mask's value where nobody labelled it.
 
     @property
     def crop_columns(self) -> list[str]:
@@ -73,7 +74,8 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
     for column in mask_columns:
         with problems.collecting(), error_location(row.place(column)):
             others = [scan for scan in sources.values() if scan is not lead]
-            mask = read_mask(row.path(column), lead, others, partial(other_volumes, row, [*sources, column]))
+            witnesses = partial(other_volumes, row, [*sources, column])
+            mask = read_mask(row.path(column), lead, others, witnesses, columns.ignore)
             if column == columns.roi or not columns.by_structure:
                 notices = one_region_notices(row.path(column), mask, is_finding=column != columns.roi)
                 mask = replace(mask, notices=(*mask.notices, *notices))

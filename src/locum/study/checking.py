@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,9 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     if not scan_columns:
         problems.add(f"{path} has no column of scans that exist. Paths are relative to the table.")
 
-    contents = progress.in_parallel("Reading", lambda row: _read_row(row, scan_columns, mask_columns), table.rows)
+    declared = declared_labels(path)
+    read = partial(_read_row, scan_columns=scan_columns, mask_columns=mask_columns, ignore=declared.ignore)
+    contents = progress.in_parallel("Reading", read, table.rows)
     found = dict(zip(table.rows, contents, strict=True))
     problems.add(*(problem for each in contents for problem in each.problems.found))
     cases = {row: Case(row, each.scans) for row, each in found.items()}
@@ -67,7 +70,7 @@ def check_table(path: Path, label: str | None, masks: Sequence[str], progress: P
     sections = {
         "Cases": [_case_counts(table.rows, found), describe_ids(cases.values())],
         "Scans": [line for column in scan_columns for line in _describe_scans(column, found, problems)],
-        "Masks": [line for column in mask_columns for line in _describe_masks(column, found, declared_labels(path))],
+        "Masks": [line for column in mask_columns for line in _describe_masks(column, found, declared)],
         "Duplicate images": _duplicates(found) or ["none"],
         NOTICES: [
             f"{row.place(column)}: {notice}."
@@ -110,13 +113,13 @@ def _holds_paths(table: Table, column: str) -> bool:
     return not is_id and not is_repeated and any(map(is_scan, rows))
 
 
-def _read_row(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]) -> _RowContents:
+def _read_row(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str], ignore: int | None) -> _RowContents:
     found = _RowContents()
     scans: list[Scan] = []
     for column in filter(row.__getitem__, [*scan_columns, *mask_columns]):
         with found.problems.collecting(), error_location(row.place(column)):
             if column in mask_columns:
-                mask = _read_mask_for_any_scan(row.path(column), scans)
+                mask = _read_mask_for_any_scan(row.path(column), scans, ignore)
                 found.masks[column] = MaskContents.of(mask)
                 found.notices[column] = mask.notices
             else:
@@ -128,12 +131,12 @@ def _read_row(row: Row, scan_columns: Sequence[str], mask_columns: Sequence[str]
     return found
 
 
-def _read_mask_for_any_scan(path: Path, scans: Sequence[Scan]) -> Mask:
+def _read_mask_for_any_scan(path: Path, scans: Sequence[Scan], ignore: int | None) -> Mask:
     """Read a mask that fits any of the scans, as the table does not say which. Errors refer to the first scan."""
     for scan in scans:
         with suppress(InputError):
-            return read_mask(path, scan, [other for other in scans if other is not scan])
-    return read_mask(path, scans[0] if scans else None, scans[1:])
+            return read_mask(path, scan, [other for other in scans if other is not scan], ignore=ignore)
+    return read_mask(path, scans[0] if scans else None, scans[1:], ignore=ignore)
 
 
 def _describe_scans(column: str, found: dict[Row, _RowContents], problems: Problems) -> Iterator[str]:

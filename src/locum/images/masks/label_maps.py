@@ -23,15 +23,18 @@ WHITE = 250  # Of 255, in every channel.
 SURE_GROUND, POSSIBLE_GROUND = 0.9, 0.6  # The share of a mask's border that one label fills.
 
 
-def read_label_map(path: Path, scan: Scan | None = None) -> Mask:
-    """Read a label map where its header puts it. Labels are palette indices, or 0xRRGGBB for colours."""
+def read_label_map(path: Path, scan: Scan | None = None, ignore: int | None = None) -> Mask:
+    """Read a label map where its header puts it. Labels are palette indices, or 0xRRGGBB for colours.
+
+    `ignore` is the value of unlabelled voxels, which may well fill the border, and is never taken for the background.
+    """
     read = read_scan(path)
     array = _picture_labels(split_choice(path)[0], read.array) if read.kind == "photograph" else read.array
     _require_labels(path, array)
     labels = array if array.dtype.kind in "iub" else np.rint(array)
     mask = replace(Mask(**vars(read)), array=labels.astype(np.uint8 if labels.max() < 256 else np.int64, copy=False))
     is_whole = read.kind == "photograph" or (scan and read.kind == "volume" and read.shape == scan.shape)
-    return _with_checked_ground(path, mask, read) if is_whole else mask  # A tight crop may well fill its border.
+    return _with_checked_ground(path, mask, read, ignore) if is_whole else mask  # A tight crop may fill its border.
 
 
 def is_label_map(scan: Scan) -> bool:
@@ -48,13 +51,13 @@ def drawn_slices(mask: Scan, plane: int) -> tuple[int, np.ndarray]:
     return axis, np.moveaxis(mask.channels[0], axis, 0).any(axis=(1, 2))
 
 
-def _with_checked_ground(path: Path, mask: Mask, shown: Scan) -> Mask:
+def _with_checked_ground(path: Path, mask: Mask, shown: Scan, ignore: int | None) -> Mask:
     """Deal with a label that fills the border of a mask, and so is probably its background."""
     labels = mask.channels[0]
     edges = [np.moveaxis(labels, axes, (0, 1))[np.ix_([0, -1], [0, -1])].ravel() for axes in combinations(range(3), 2)]
     values, counts = np.unique(np.concatenate(edges), return_counts=True)
     ground, share = int(values[counts.argmax()]), counts.max() / counts.sum()
-    if not ground or share < POSSIBLE_GROUND or (is_ground := labels == ground).mean() < 0.5:
+    if ground in (0, ignore) or share < POSSIBLE_GROUND or (is_ground := labels == ground).mean() < 0.5:
         return mask
     colour = shown.channels[(slice(None), *np.unravel_index(is_ground.argmax(), labels.shape))]
     is_picture, others = mask.kind == "photograph", set(np.unique(labels[~is_ground]).tolist())

@@ -19,7 +19,13 @@ from locum.images.signature import content_digest
 from locum.images.structures import Mask
 
 
-def read_mask(path: Path, scan: Scan | None = None, others: Sequence[Scan] = (), witnesses: Witnesses = tuple) -> Mask:
+def read_mask(
+    path: Path,
+    scan: Scan | None = None,
+    others: Sequence[Scan] = (),
+    witnesses: Witnesses = tuple,
+    ignore: int | None = None,
+) -> Mask:
     """Read a mask, and place it in the world space of `scan` if given. It may stay on a grid of its own.
 
     Args:
@@ -27,6 +33,7 @@ def read_mask(path: Path, scan: Scan | None = None, others: Sequence[Scan] = (),
         scan: The scan that the mask must fit.
         others: The case's other scans, any of which the mask may have been drawn on.
         witnesses: Reads further scans of the case, which may confirm a header that would otherwise be refused.
+        ignore: The value that a label map has where nobody labelled it.
     """
 
     def placed(mask: Mask) -> Mask:
@@ -38,7 +45,7 @@ def read_mask(path: Path, scan: Scan | None = None, others: Sequence[Scan] = (),
             return placed(mask)  # It is on the grid of the scan that it was drawn on, which may be one of the others.
         if _is_folder_of_structures(selection.path):
             return read_folder(selection, scan, placed)
-        return placed(read_segments(selection, scan) or _chosen_labels(selection, scan))
+        return placed(read_segments(selection, scan) or _chosen_labels(selection, scan, ignore))
     except (InputError, MemoryError):
         raise
     except Exception as error:  # pydicom parses lazily, so damage surfaces as any kind of exception.
@@ -50,7 +57,10 @@ def mask_digest(path: Path) -> str:
     """Give a checksum that changes whenever a mask or its names would. It needs no scan."""
     selection = Selection.of(path)
     if not _may_be_dicom(selection.path):
-        mask = read_mask(path)
+        try:
+            mask = read_mask(path)
+        except InputError:  # A picture that is mostly unlabelled can only be read with its study's ignore label.
+            return sha256(path.name.encode() + selection.path.read_bytes()).hexdigest()
         members = {value: sorted(names) for value, names in mask.members.items()}
         return sha256(repr((content_digest(mask), mask.has_position, mask.names, members)).encode()).hexdigest()
     from locum.images.dicom.frames import files_under
@@ -100,9 +110,9 @@ def _is_folder_of_structures(path: Path) -> bool:
     return not any(is_dicom(first_bytes(file)) for file in files_under(path))
 
 
-def _chosen_labels(selection: Selection, scan: Scan | None) -> Mask:
+def _chosen_labels(selection: Selection, scan: Scan | None, ignore: int | None) -> Mask:
     """Read a plain label map, whose structures can only be chosen by their numbers."""
-    mask = read_label_map(selection.as_scan, scan)
+    mask = read_label_map(selection.as_scan, scan, ignore)
     if selection.structures in (None, "*"):
         return mask
     chosen, notices = selection.among([str(value) for value in np.unique(mask.array).tolist() if value])

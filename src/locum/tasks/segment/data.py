@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from locum.cohort.cache import SCANS, Arrays
+from locum.cohort.datasets import declared_labels
 from locum.cohort.patients import Case, Stratum
 from locum.cohort.table import LeftOut, Row, normalised_name, normalised_value, read_table
 from locum.errors import InputError, Problems, error_location
@@ -52,7 +53,8 @@ def read_data(
             reasons = {row: _why_unused(row, settings, mask) for row in table.rows}
             left_out.extend(LeftOut(row, title, reason) for row, reason in reasons.items() if reason)
             rows = [row for row in table.rows if (missing or not reasons[row]) and any(row[each] for each in columns)]
-            wanted = Columns(columns, mask, voxelwise=True, by_structure=True)
+            ignore = settings.ignore_label or declared_labels(path).ignore
+            wanted = Columns(columns, mask, voxelwise=True, by_structure=True, ignore=ignore)
             measured.update(Fingerprint.measure(title, rows, wanted, problems, progress).cases)
 
     read("the cases", settings.table, [*columns, settings.mask, *settings.subgroups], settings.mask)
@@ -160,7 +162,8 @@ def training_arrays(
 
     `scored_on` lists each model's columns. A mask that they cannot place is refused now, and not after the training.
     """
-    case = load_as_planned(row, columns := Columns(tuple(plan.columns), mask, voxelwise=True, by_structure=True), plan)
+    columns = Columns(tuple(plan.columns), mask, voxelwise=True, by_structure=True, ignore=labels.ignore)
+    case = load_as_planned(row, columns, plan)
     frames = {scan.tag("FrameOfReferenceUID") for scan in case.scans.values()}
     if case.mask and len(frames) > 1 and not plan.registration.enabled:
         for own in (each for each in scored_on if each and has_all(row, each)):

@@ -35,7 +35,8 @@ def score_masks(config: SegmentConfig, given: ExternalPredictions, progress: Pro
     files = find_masks(given.path, given.cases)
     theirs = config.for_table(given.path, given.options).labels.replace(missing="absent", ignore=None, drawn_plane=None)
     config = config.replace(postprocessing=config.postprocessing.replace(relative_thresholds=()))
-    columns = Columns(tuple(config.preprocessing.columns), config.mask, voxelwise=True, by_structure=True)
+    scans = tuple(config.preprocessing.columns)
+    columns = Columns(scans, config.mask, voxelwise=True, by_structure=True, ignore=config.labels.ignore)
 
     def assess(row: Row) -> Output:
         case = load_case(row, columns, config.preprocessing.registration)

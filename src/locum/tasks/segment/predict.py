@@ -59,7 +59,9 @@ class SegmentPredictor(Predictor):
 
     def infer(self, row: Row, networks: Sequence[Network], reference_column: str | None = None) -> Segmentation:
         config, plan = self._config, self._config.preprocessing
-        columns = Columns(tuple(plan.columns), reference_column, voxelwise=True, by_structure=True)
+        columns = Columns(
+            tuple(plan.columns), reference_column, voxelwise=True, by_structure=True, ignore=config.labels.ignore
+        )
         case = load_as_planned(row, columns, plan)
         (scans, grid), own = preprocess(case, plan), Grid.of(case.lead)
         with error_location(row.place(reference_column)):
