@@ -26,6 +26,7 @@ from locum.preprocessing.labels import IGNORE, MaskContents, in_structure
 from locum.preprocessing.resampling import Grid
 from locum.progress import Progress
 from locum.study.checking import check_table
+from locum.tasks.segment.external import require_known_names
 from locum.tasks.segment.structures import MaskOptions, choose_labels, describe_labels, for_references
 from locum.training.losses import dice_ce_loss, marginal_loss
 
@@ -165,6 +166,15 @@ def test_another_data_sets_own_names_and_regions_outweigh_the_models_numbers(tmp
     nested = chosen(numbered(1, 2, 3), regions="whole=1+2+3,core=2+3")
     renumbered = theirs(nested, {"Whole": [1, 2, 3], "Core": [1, 3]})
     assert read(renumbered, numbered(1, 2, 3)) == {"whole": [0, 1, 2], "core": [0, 2]}
+
+
+def test_another_tools_spelling_is_not_scored_as_a_miss():
+    labels = chosen(named(liver=[0], left_kidney=[1]))
+    misspelled, lacking = map(MaskContents.of, (named(liver=[0], kidney_left=[1]), named(liver=[0])))
+    with pytest.raises(locum.InputError, match="has 'left_kidney', but they have 'kidney_left'"):
+        require_known_names(TABLE, [misspelled, lacking], labels)
+    require_known_names(TABLE, [lacking], labels)
+    require_known_names(TABLE, [misspelled, MaskContents.of(named(left_kidney=[]))], labels)
 
 
 def test_the_marginal_loss_by_hand():

@@ -16,6 +16,7 @@ from locum.images.masks import read_mask
 from locum.images.reading import READERS
 from locum.inference.config import OperatingPoint
 from locum.inference.postprocessing import ProbabilityMap
+from locum.preprocessing.labels import Labels, MaskContents
 from locum.preprocessing.loading import Columns, load_case
 from locum.preprocessing.resampling import Grid
 from locum.progress import Progress
@@ -38,6 +39,8 @@ def score_masks(config: SegmentConfig, given: ExternalPredictions, progress: Pro
     scans = tuple(config.preprocessing.columns)
     columns = Columns(scans, config.mask, voxelwise=True, by_structure=True, ignore=config.labels.ignore)
 
+    contents: list[MaskContents] = []
+
     def assess(row: Row) -> Output:
         case = load_case(row, columns, config.preprocessing.registration)
         with error_location(row.place(config.mask)):
@@ -45,13 +48,15 @@ def score_masks(config: SegmentConfig, given: ExternalPredictions, progress: Pro
                 raise InputError("the cell is empty. Give the table that the run had.")
             reference = config.labels.read(case.mask, grid := Grid.of(case.lead))
         with error_location(str(files[row.case])):
-            predicted = theirs.read(read_mask(files[row.case], case.lead), grid)
+            predicted = theirs.read(mask := read_mask(files[row.case], case.lead), grid)
+        contents.append(MaskContents.of(mask))
         certain = np.uint8(100) * (predicted.classes > 0)
         found = ProbabilityMap(certain, predicted.classes, certain, config.postprocessing, predicted.members)
         return Output.of(found, reference, case.lead, config)
 
     outputs = read_rows(f"the masks in {given.path}", [rows[case] for case in given.cases], assess, problems, progress)
     problems.raise_any()
+    require_known_names(given.path, contents, theirs)
     cases = [Case(row, {}) for row in outputs]
     unchanged = OperatingPoint(threshold=50, rules=("all",) * len(config.labels.structures))
     results = SegmentScorer(config, cases).results(cases, list(outputs.values()), unchanged)
@@ -61,6 +66,18 @@ def score_masks(config: SegmentConfig, given: ExternalPredictions, progress: Pro
     return [{**results, "weight": own["weight"], "uncertainty": np.full(len(cases), np.nan)}] * len(
         given.baseline.repeats
     )
+
+
+def require_known_names(folder: Path, masks: Sequence[MaskContents], labels: Labels) -> None:
+    """Refuse masks that never name a structure but do name others, since a spelling would cost the tool its score."""
+    named = [mask for mask in masks if mask.names is not None]
+    lacking = [each.name for each in labels.structures if all(each.lacking(mask, "absent") for mask in named)]
+    unplaced = (mask.members[value] for mask in named for value in set(mask.values) - set(labels.classes_in(mask)))
+    if lacking and (others := sorted(frozenset[str]().union(*unplaced))):
+        raise InputError(
+            f"No mask in {folder} has {quoted_list(lacking)}, but they have {quoted_list(others)}. Give the structures"
+            " the run's names. If the tool does not predict one, add it to a mask as an empty structure."
+        )
 
 
 def find_masks(folder: Path, cases: Sequence[str]) -> dict[str, Path]:
