@@ -168,6 +168,17 @@ def test_another_data_sets_own_names_and_regions_outweigh_the_models_numbers(tmp
     assert read(renumbered, numbered(1, 2, 3)) == {"whole": [0, 1, 2], "core": [0, 2]}
 
 
+def test_a_region_may_have_another_spelling_in_an_external_table():
+    labels = chosen(numbered(1, 2), regions="whole=1+2,core=2")
+    theirs = for_references(labels, MaskOptions(structures="whole=WT,core=TC"), TABLE)
+    assert read(theirs, named(WT=[0, 1], TC=[1])) == read(theirs, numbered(1, 2)) == {"whole": [0, 1], "core": [1]}
+
+
+def test_a_region_that_is_named_after_one_of_its_labels_still_needs_the_others():
+    with pytest.raises(locum.InputError, match="1 lacks 'tumour'"):
+        chosen(named(liver=[0], tumour=[1]), named(liver=[0]), regions="Liver=liver+tumour")
+
+
 def test_another_tools_spelling_is_not_scored_as_a_miss():
     labels = chosen(named(liver=[0], left_kidney=[1]))
     misspelled, lacking = map(MaskContents.of, (named(liver=[0], kidney_left=[1]), named(liver=[0])))

@@ -83,6 +83,11 @@ class Structure(Section):
     def title(self) -> str:
         return f"label {self.name}" if self.name.isdecimal() else self.name
 
+    @property
+    def is_region(self) -> bool:
+        """Say whether its name stands for all its labels together, and not for one of them."""
+        return all(structure_key(label.name) != structure_key(self.name) for label in self.labels)
+
     def holds(self, value: int, mask: MaskContents) -> bool:
         """Say whether a value of a mask lies in this structure."""
         if mask.names is None:
@@ -101,8 +106,7 @@ class Structure(Section):
 
     def _is_whole_among(self, names: Collection[str]) -> bool:
         """Say whether a region is named as a whole, as it is in a prediction that was corrected."""
-        is_region = all(label.name != self.name for label in self.labels)
-        return is_region and structure_key(self.name) in map(structure_key, names)
+        return self.is_region and structure_key(self.name) in map(structure_key, names)
 
 
 class Labels(Section):

@@ -245,11 +245,13 @@ def for_references(labels: Labels, options: MaskOptions, table: Path) -> Labels:
     declared = declared_labels(table)
     own = [label for each in labels.structures for label in each.labels]
     given = {int(value): name for value, name in (options.labels or {}).items()}
-    spellings = {label: more for name, more in (options.structures or {}).items() for label in _named(name, own)}
-    regions = {} if given else {structure_key(name): values for name, values in declared.regions.items()}
+    # A region may be spelled as a whole, unless one of its labels has its name.
+    known = [*own, *(Label(name=each.name, spellings=(each.name,)) for each in labels.structures if each.is_region)]
+    spellings = {label: more for name, more in (options.structures or {}).items() for label in _named(name, known)}
+    regions = {} if given else declared.regions
     # A dataset.json lists all its labels. Only a model that has no names to compare them with goes by its numbers.
     has_names = bool(spellings) or not all(label.name.isdecimal() for label in own)
-    has_regions = any(structure_key(each.name) in regions for each in labels.structures)
+    has_regions = any(structure_key(each.name) in map(structure_key, regions) for each in labels.structures)
     is_declared = has_regions or (has_names and not all(name.isdecimal() for name in declared.names.values()))
     names = (declared.names if is_declared else {}) | given
 
@@ -260,9 +262,15 @@ def for_references(labels: Labels, options: MaskOptions, table: Path) -> Labels:
         return label.replace(values=values or tuple(value for value in usual if value not in names))
 
     def parts(structure: Structure) -> tuple[Label, ...]:
-        if values := regions.get(structure_key(structure.name)):
-            return (Label(name=structure.name, values=tuple(filter(None, values)), spellings=(structure.name,)),)
-        return tuple(map(adapted, structure.labels))
+        whole = Label(name=structure.name, spellings=(structure.name,))
+        whole = whole.replace(patterns=tuple(spellings.get(whole, ())))
+        if values := [value for name, each in regions.items() if whole.is_among([name]) for value in each if value]:
+            return (whole.replace(values=tuple(values)),)
+        found = tuple(map(adapted, structure.labels))
+        if not whole.patterns:
+            return found
+        values = [value for label in found for value in label.values] if all(each.values for each in found) else []
+        return (whole.replace(values=tuple([at for at, name in names.items() if whole.is_among([name])] or values)),)
 
     return labels.replace(
         structures=tuple(each.replace(labels=parts(each)) for each in labels.structures),
