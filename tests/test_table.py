@@ -62,6 +62,12 @@ def test_utf_8_is_never_taken_for_another_encoding(tmp_path, note):
     )
 
 
+@pytest.mark.parametrize("note", ["37 °C ± 1", "é", "½"])
+def test_a_windows_table_full_of_symbols_is_read(tmp_path, note):
+    text = "case;note\r\n" + "".join(f"{number};{note}\r\n" for number in range(40))
+    assert table_of(tmp_path, text.encode("cp1252")).rows[0]["note"] == note
+
+
 def test_a_workbook_matches(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Notes"])

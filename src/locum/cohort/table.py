@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 import re
 import unicodedata
@@ -183,7 +184,10 @@ def _lines_from_header(lines: list[list[str]], key: str) -> list[Line]:
 def _parse_csv(path: Path) -> list[list[list[str]]]:
     """Parse the text once with each separator. Only the right one yields the header."""
     remedy = "Save it as 'CSV UTF-8' or as XLSX."
-    readings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False)
+    # By default the library rejects text that is unlike prose, as a column of units or of short names is.
+    readings = charset_normalizer.from_path(
+        path, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
+    )
     # The library's own ranking can put Windows-1252 above valid UTF-8.
     if (text := min(readings, key=lambda each: ENCODINGS.index(each.encoding), default=None)) is None:
         raise InputError(f"{path} is not UTF-8, UTF-16 or Western European text. {remedy}")
