@@ -331,9 +331,9 @@ def test_slicer_files_are_matched_by_name_and_a_masks_notice_is_shown(tmp_path):
         rows[-1]["mask"] = mask
     table = write_rows(tmp_path / "cases.csv", rows)
     checked = check_table(table, None, [], Progress()).sections
-    assert checked["Masks"][1:] == ["  cyst in 2", "  organ in 2"] and "voxel on voxel" in checked["Notices"][0]
+    assert checked["Masks"][1:] == ["  cyst in 2", "  organ in 2"] and "voxel by voxel" in checked["Notices"][0]
     run = locum.train("segment", table, **LEARNS | {"steps": 1}, labels={1: "organ", 2: "cyst"}, out=tmp_path / "run")
     scored = read_rows(run.folder / "out_of_fold.csv")
     found = [[float(row[f"reference_ml_{name}"]) for name in ("organ", "cyst")] for row in scored]
     assert np.allclose(found, truth)
-    assert "voxel on voxel" in (run.folder / "cases.html").read_text(encoding="utf-8")
+    assert "voxel by voxel" in (run.folder / "cases.html").read_text(encoding="utf-8")
