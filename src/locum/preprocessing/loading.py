@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -67,15 +68,25 @@ def load_case(row: Row, columns: Columns, registration: Registration | None = No
     for column, scan in scans.items() if columns.voxelwise else ():
         with problems.collecting(), error_location(row.place(column)):
             _require_overlap(scan, lead, lead_column)
-    mask_columns = [each for each in (columns.mask, columns.roi) if each and row[each]]
-    # A student is scored without its teacher's scans, and the mask may have been drawn on one of those.
-    is_moving = registration and registration.enabled and mask_columns
-    sources = scans | dict(_other_columns(row, [*scans, *mask_columns]) if is_moving else ())
-    for column in mask_columns:
+    sources = dict(scans)  # With any other scan of the row that a mask may have to move with.
+
+    def read(column: str) -> Mask:
+        others = [scan for scan in sources.values() if scan is not lead]
+        return read_mask(
+            row.path(column), lead, others, partial(other_volumes, row, [*sources, column]), columns.ignore
+        )
+
+    for column in (each for each in (columns.mask, columns.roi) if each and row[each]):
         with problems.collecting(), error_location(row.place(column)):
-            others = [scan for scan in sources.values() if scan is not lead]
-            witnesses = partial(other_volumes, row, [*sources, column])
-            mask = read_mask(row.path(column), lead, others, witnesses, columns.ignore)
+            mask = None
+            if registration and registration.enabled:
+                with suppress(InputError):
+                    mask = read(column)
+                # A student is scored without its teacher's scans, and the mask may have been drawn on one of those.
+                is_own = mask and (mask.series or (not (mask.names or mask.notices) and _drawn_on(mask, scans)))
+                if not is_own and (further := dict(_other_columns(row, [*sources, column]))):
+                    sources, mask = sources | further, None
+            mask = mask or read(column)
             if column == columns.roi or not columns.by_structure:
                 notices = one_region_notices(row.path(column), mask, is_finding=column != columns.roi)
                 mask = replace(mask, notices=(*mask.notices, *notices))
