@@ -141,4 +141,5 @@ def test_every_link_leads_somewhere():
         for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
-            assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
+            text = target.read_text().lower().replace("-", " ") if heading else ""
+            assert not heading or f"# {heading.replace('-', ' ')}\n" in text, (page.name, heading)
