@@ -108,7 +108,7 @@ def test_a_rare_class_is_predicted_and_each_class_has_its_figures(tmp_path):
     assert figure(run, "sensitivity_rare") >= 0.5
     assert figure(run, "specificity_rare") > 0.7
     assert figure(run) == pytest.approx(np.mean([figure(run, f"auc_{name}") for name in ("dark", "bright", "rare")]))
-    assert "Sensitivity, rare" in run.report.read_text(encoding="utf-8")
+    assert "<th>rare</th>" in run.report.read_text(encoding="utf-8")
 
 
 def test_augmentation_never_moves_a_corner_out_of_view():

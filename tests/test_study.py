@@ -25,7 +25,7 @@ def plan_of(run):
 def test_the_run_folder_holds_its_files_and_no_cache(run):
     names = {path.name for path in run.folder.iterdir()}
     files = {"plan.json", "metrics.json", "out_of_fold.csv", "report.html", "cases.html"}
-    assert names == files | {"model", "stages", "figures", "tables"}
+    assert names == files | {"out_of_fold.json", "splits_final.json", "model", "stages", "figures", "tables"}
     assert json.loads((run.folder / "metrics.json").read_text()) == json.loads(json.dumps(run.metrics))
 
 
