@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from helpers import SHARED, needs_shared_data
+from helpers import SHARED, needs_shared_data, read_rows
 from nibabel.affines import voxel_sizes
 
 import locum
@@ -82,3 +82,13 @@ def test_what_is_no_scan_is_refused_for_its_cause(path, cause):
 def test_tables_from_excel(file):
     [row] = read_table(AWKWARD / "csv_from_excel_on_windows" / file, Problems()).rows
     assert row["site"] == EXPECTED["csv_from_excel_on_windows"]["site"]
+
+
+def test_the_nnunet_data_sets_keep_their_regions_and_their_colour(tmp_path):
+    small = {"weights": "none", "width": 4, "steps": 1, "folds": 2}
+    run = locum.train("segment", AWKWARD / "nnunet_regions", inputs="t2", **small, out=tmp_path / "regions")
+    first = read_rows(run.folder / "out_of_fold.csv")[0]
+    voxel_ml = locum.read(next((AWKWARD / "nnunet_regions/imagesTr").iterdir())).voxel_mm3 / 1000
+    assert [float(first[f"reference_ml_{name}"]) / voxel_ml for name in ("whole", "core")] == pytest.approx([256, 32])
+    run = locum.train("segment", AWKWARD / "nnunet_rgb_png", inputs="r,g,b", **small, out=tmp_path / "colour")
+    assert run.metrics["arm_details"]["baseline"]["cases"] == 4
