@@ -112,7 +112,7 @@ def _found_labels(masks: Sequence[MaskContents], names: Mapping[int, str], ignor
         by_value = dict.fromkeys(sorted({*values, *BINARY} - {ignore or 0}), only) if only else {}
     titles = {structure_key(name): name for name, _ in reversed(spelled.most_common())}
     titles |= {structure_key(name): name for name in names.values()}
-    labels = []
+    labels = list[Label]()
     for key in dict.fromkeys([*map(structure_key, by_value.values()), *sorted(titles)]):
         own = tuple(value for value, name in by_value.items() if structure_key(name) == key)
         name = titles.get(key, key)
